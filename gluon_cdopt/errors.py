@@ -1,0 +1,28 @@
+"""The package's own exceptions."""
+
+from __future__ import annotations
+
+
+class InfeasibleWeightError(ValueError):
+    """A weight is too far from its manifold for the requested operation.
+
+    Parameters
+    ----------
+    message : str
+        The cause and the remedy.
+    violation : float
+        The measured ``||C(W)||_F``, kept as the attribute ``violation``. NaN for a non-finite weight.
+
+    Examples
+    --------
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> try:
+    ...     Sphere((2,)).project([0, 0])
+    ... except InfeasibleWeightError as error:
+    ...     print(error.violation)
+    1.0
+    """
+
+    def __init__(self, message: str, violation: float = float("nan")) -> None:
+        super().__init__(message)
+        self.violation = violation

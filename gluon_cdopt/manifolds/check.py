@@ -1,0 +1,72 @@
+"""Numerical checks of a manifold's contract."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import _checks
+from ..errors import InfeasibleWeightError
+from .base import Manifold
+
+STEP = 1e-5
+
+
+def check_manifold(manifold: Manifold, tolerance: float = 1e-6) -> dict[str, float]:
+    """Verify, in float64, what constraint dissolving needs of a manifold.
+
+    The checks are that `project` gives a feasible point and keeps it, that ``A(X) = X`` there, and
+    that ``J_A J_C = 0``: to first order, no small step changes ``C(A(X))``. The test points are
+    fixed, and no random number is taken from your stream.
+
+    Parameters
+    ----------
+    manifold : Manifold
+        An instance.
+    tolerance : float
+        The largest relative error that passes.
+
+    Returns
+    -------
+    dict of str to float
+        Each check's relative error.
+
+    Raises
+    ------
+    ValueError
+        Naming each check that fails, and by how much.
+
+    Examples
+    --------
+    >>> from gluon_cdopt.manifolds import Stiefel
+    >>> list(check_manifold(Stiefel((5, 2))))
+    ['C(project(X)) = 0', 'project keeps a feasible X', 'A(X) = X', 'J_A J_C = 0']
+    """
+    if not isinstance(manifold, Manifold):
+        raise TypeError(f"manifold must be a Manifold instance, such as Stiefel((5, 2)); got {manifold!r}")
+    tolerance = _checks.number("tolerance", tolerance)
+    random = np.random.RandomState(0)
+    trials = [_measure(manifold, random) for _ in range(3)]
+    errors = {name: float(np.max([trial[name] for trial in trials])) for name in trials[0]}
+    failures = [f"{name} fails by {error:.3g}" for name, error in errors.items() if not error <= tolerance]
+    if failures:
+        raise ValueError(f"{manifold!r} breaks its contract (tolerance {tolerance:g}): {'; '.join(failures)}")
+    return errors
+
+
+def _measure(manifold: Manifold, random: np.random.RandomState) -> dict[str, float]:
+    C, A, norm = manifold.C, manifold.A, np.linalg.norm
+    start, direction = (noise / norm(noise) for noise in random.standard_normal((2, *manifold.var_shape)))
+    try:
+        X = manifold.project(start)
+    except InfeasibleWeightError as error:
+        raise ValueError(f"{manifold!r} breaks its contract: project fails: {error}") from error
+    size = max(1.0, float(norm(X)))
+    ahead, behind = X + STEP * direction, X - STEP * direction
+    slope_of_C = max(float(norm(C(ahead) - C(behind))), STEP * 1e-3)
+    errors = {
+        "C(project(X)) = 0": norm(C(X)) / size,
+        "project keeps a feasible X": norm(manifold.project(X) - X) / size,
+        "A(X) = X": norm(A(X) - X) / size,
+        "J_A J_C = 0": norm(C(A(ahead)) - C(A(behind))) / slope_of_C,
+    }
+    return {name: float(error) for name, error in errors.items()}
