@@ -1,0 +1,138 @@
+"""What every layer with a constrained weight shares."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import HybridBlock
+from mxnet.ndarray import NDArray
+
+from .. import _checks
+from .._attach import attach, recipe_for
+from .._gluon import blocks
+from .._gluon.parameter import ManifoldParameter, is_constrained
+from .._layout import Transfer
+from .._ops import Tensor
+from .._penalty import weighted_penalty
+from ..constraint import ManifoldClass
+from ..manifolds import Euclidean, Manifold
+
+SIZES = ("units", "channels", "groups", "hidden_size", "num_layers", "input_dim", "output_dim")
+INFERABLE_SIZES = ("in_units", "in_channels", "input_size")
+
+
+class ConstrainedLayer(HybridBlock):
+    """The constraint's members, over the parameters whose names end in `_constrained_suffix`."""
+
+    _constrained_suffix = "weight"
+
+    @property
+    def _weights(self) -> list[ManifoldParameter]:
+        own = blocks.own_parameters(self)
+        return [param for name, param in own.items() if name.endswith(self._constrained_suffix)]
+
+    def _constrain(
+        self,
+        manifold_class: ManifoldClass,
+        penalty_param: float,
+        weight_var_transfer: Transfer | None,
+        manifold_args: Mapping[str, Any] | None,
+    ) -> None:
+        penalty_param = _checks.number("penalty_param", penalty_param, allow_zero=True)
+        for param in self._weights:
+            recipe = recipe_for(self, param, manifold_class, weight_var_transfer, manifold_args)
+            if not is_constrained(param):
+                attach(self, param, recipe, penalty_param)
+            elif (
+                not (recipe.is_free or recipe.same_manifold(param.recipe))
+                or penalty_param not in (0, param.penalty_param)
+                or weight_var_transfer not in (None, param.recipe.transfer)
+            ):
+                raise ValueError(
+                    f"the shared weight {param.name} is already on {param.recipe.name} with penalty_param="
+                    f"{param.penalty_param}. Repeat its constraint keywords, or leave them out"
+                )
+        blocks.adopt_parameters(self)
+
+    @property
+    def manifold(self) -> Manifold | None:
+        """The weight's manifold (each gate's, in a recurrent layer); None until its shape is known."""
+        weight = self._weights[0]
+        return weight.constraint.manifold if weight.has_shape else None
+
+    @property
+    def penalty_param(self) -> float:
+        """The weight's factor in `get_quad_penalty`. It may be reassigned between steps."""
+        return self._weights[0].penalty_param
+
+    @penalty_param.setter
+    def penalty_param(self, value: float) -> None:
+        value = _checks.number("penalty_param", value, allow_zero=True)
+        for param in self._weights:
+            param.penalty_param = value
+
+    def A(self, weight: Tensor) -> Tensor:
+        """The effective weight for a raw `weight`, with the same shape."""
+        return self._weights[0].constraint.A(weight)
+
+    def C(self, weight: Tensor) -> Tensor:
+        """The constraint's residual for a raw `weight`, with the shape that the manifold gives it."""
+        return self._weights[0].constraint.C(weight)
+
+    def quad_penalty(self, ctx: mx.Context | None = None) -> NDArray:
+        """``||C(W)||_F^2`` summed over the layer's weights, on `ctx`: differentiable, not times beta."""
+        return weighted_penalty([(1.0, param) for param in self._weights], ctx)
+
+    def feasibility(self) -> float:
+        """``||C(W)||_F`` of the raw weight, or of all of them together."""
+        return math.hypot(*(param.constraint.violation(param.raw()) for param in self._weights))
+
+    def cast(self, dtype: Any) -> None:
+        super().cast(_checks.float_dtype("dtype", dtype))
+
+    def _describe(self) -> str:
+        return super().__repr__()
+
+    def __repr__(self) -> str:
+        return f"{self._describe()[:-1]}, manifold={self._weights[0].recipe.name})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return blocks.state_without_graph(self)
+
+
+class StockTwin(ConstrainedLayer):
+    """Put before a Gluon layer in the bases, it adds the constraint keywords to that layer's own."""
+
+    _stock_signature: inspect.Signature
+
+    def __init_subclass__(cls) -> None:
+        stock = cls.__bases__[-1]
+        if stock.__module__.startswith("mxnet."):
+            cls._stock_signature = inspect.signature(stock)
+            keywords = list(inspect.signature(StockTwin.__init__).parameters.values())[2:-1]
+            merged = sorted([*cls._stock_signature.parameters.values(), *keywords], key=lambda p: p.kind)
+            cls.__signature__ = inspect.Signature(merged)
+
+    def __init__(
+        self,
+        *args: Any,
+        manifold_class: ManifoldClass = Euclidean,
+        penalty_param: float = 0,
+        weight_var_transfer: Transfer | None = None,
+        manifold_args: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        call = self._stock_signature.bind(*args, **kwargs)
+        for name, value in call.arguments.items():
+            if name in SIZES + INFERABLE_SIZES:
+                call.arguments[name] = _checks.size(name, value, minimum=int(name in SIZES))
+            elif name in ("kernel_size", "strides", "dilation"):
+                _checks.shape(name, value)
+            elif name == "dtype":
+                call.arguments[name] = _checks.float_dtype(name, value)
+        super().__init__(*call.args, **call.kwargs)
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)

@@ -1,0 +1,198 @@
+"""The layers of the "Custom Layers" lesson of Dive into Deep Learning, and of its exercises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from mxnet.gluon import HybridBlock
+
+from .. import _checks
+from .._constant import Constant
+from .._gluon.blocks import state_without_graph
+from .._layout import Transfer
+from .._ops import Tensor, as_kind, is_numpy_kind, legacy, linear, matmul
+from ..constraint import ManifoldClass
+from ..manifolds import Euclidean
+from ..transfers import per_output
+from ._base import ConstrainedLayer
+from ._contraction import contract
+from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
+
+
+class CenteredLayer(HybridBlock):
+    """Subtract the mean: ``X - X.mean()``. Integer input gives float32.
+
+    Parameters
+    ----------
+    axis : int or tuple of int, optional
+        The axes to average over; all of them by default. The output has the input's shape.
+
+    Examples
+    --------
+    >>> CenteredLayer()(mx.nd.array([1, 2, 3, 4, 5])).asnumpy()
+    array([-2., -1.,  0.,  1.,  2.], dtype=float32)
+    """
+
+    __getstate__ = state_without_graph
+
+    def __init__(self, axis: int | tuple[int, ...] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        axes = np.atleast_1d(0 if axis is None else axis)
+        if axes.ndim != 1 or axes.dtype.kind not in "iu":
+            raise TypeError(f"axis must be None, an integer or a tuple of integers, got {axis!r}")
+        self.axis = None if axis is None else tuple(axes.tolist())
+
+    def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
+        # True division is the one operator that promotes integers and leaves each float type alone.
+        values = legacy(x.as_np_ndarray() / 1)
+        centered = F.broadcast_sub(values, F.mean(values, axis=self.axis, keepdims=True))
+        return as_kind(centered, is_numpy_kind(x))
+
+    def __repr__(self) -> str:
+        return f"CenteredLayer(axis={self.axis})"
+
+
+class _OneInput(ChecksInputs, ConstrainedLayer):
+    """A layer from `in_units` to `units`, whose weight counts the outputs along its last axis."""
+
+    _default_transfer = staticmethod(functools.partial(per_output, axis=-1))
+
+    def __init__(
+        self,
+        units: int,
+        in_units: int,
+        *,
+        dtype: Any = None,
+        manifold_class: ManifoldClass = Euclidean,
+        penalty_param: float = 0,
+        weight_var_transfer: Transfer | None = None,
+        manifold_args: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units, self.in_units = _checks.size("units", units), _checks.size("in_units", in_units)
+        self._register(_checks.float_dtype("dtype", dtype))
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+
+    def _register(self, dtype: str) -> None:
+        raise NotImplementedError
+
+    def _input_widths(self) -> dict[str, int]:
+        return {"in_units": self.in_units}
+
+    def _describe(self) -> str:
+        return f"{type(self).__name__}({self.in_units} -> {self.units})"
+
+
+class MyDense(_OneInput):
+    """``relu(x @ A(weight) + bias)``, from ``(*, in_units)`` to ``(*, units)``.
+
+    Parameters
+    ----------
+    units, in_units : int
+    dtype : str or type
+        float32 or float64.
+    manifold_class, penalty_param, weight_var_transfer, manifold_args
+        The constraint on `weight`, as in `constrain`.
+
+    Attributes
+    ----------
+    weight : Parameter, shape (in_units, units)
+    bias : Parameter, shape (units,)
+        Both are drawn by the net's default initializer.
+
+    Examples
+    --------
+    >>> layer = MyDense(units=3, in_units=5)
+    >>> layer.initialize()
+    >>> layer(mx.nd.ones((2, 5))).shape
+    (2, 3)
+    """
+
+    def _register(self, dtype: str) -> None:
+        self.weight = self.params.get("weight", shape=(self.in_units, self.units), dtype=dtype)
+        self.bias = self.params.get("bias", shape=(self.units,), dtype=dtype)
+
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        inputs = floating(x, self.weight.dtype)
+        rows = matmul(inputs.reshape((-1, self.in_units)), legacy(weight))
+        rows = F.relu(F.broadcast_add(rows, legacy(bias).reshape((1, -1))))
+        return as_kind(restore_leading_axes(rows, inputs), is_numpy_kind(x))
+
+
+class TensorReduction(_OneInput):
+    """``y_k = sum_ij A(weight)[i, j, k] x_i x_j``, from ``(*, in_units)`` to ``(*, units)``.
+
+    Parameters
+    ----------
+    units, in_units : int
+    dtype : str or type
+        float32 or float64.
+    manifold_class, penalty_param, weight_var_transfer, manifold_args
+        The constraint on `weight`, as in `constrain`.
+
+    Attributes
+    ----------
+    weight : Parameter, shape (in_units, in_units, units)
+
+    Examples
+    --------
+    >>> layer = TensorReduction(units=1, in_units=2)
+    >>> layer.initialize(mx.init.One())
+    >>> layer(mx.nd.array([1, 2])).asnumpy()
+    array([9.], dtype=float32)
+    """
+
+    def _register(self, dtype: str) -> None:
+        self.weight = self.params.get("weight", shape=(self.in_units, self.in_units, self.units), dtype=dtype)
+
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
+        inputs, n = floating(x, self.weight.dtype), self.in_units
+        rows = inputs.reshape((-1, n))
+        y = contract(
+            rows, rows, legacy(weight).transpose((2, 0, 1)), (self.units, n, n), count_rows(inputs, n)
+        )
+        return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))
+
+
+class HalfFourier(ChecksInputs):
+    """The leading half of the Fourier coefficients, from ``(*, n)`` to ``(*, n // 2, 2)``.
+
+    The last axis holds the real and imaginary parts of ``numpy.fft.fft(x)[..., :n // 2]``. MXNet has
+    no FFT on a CPU, so this is a product with an `n` by `n` matrix.
+
+    Parameters
+    ----------
+    in_units : int
+        The signal's length `n`, at least 2.
+
+    Examples
+    --------
+    >>> HalfFourier(4)(mx.nd.array([0, 1, 0, -1])).asnumpy().round(6).tolist()[1]
+    [0.0, -2.0]
+    """
+
+    __getstate__ = state_without_graph
+
+    def __init__(self, in_units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.in_units = n = _checks.size("in_units", in_units)
+        if n < 2:
+            raise ValueError(f"in_units must be at least 2 for there to be a coefficient, got {n}")
+        angles = -2 * np.pi / n * (np.outer(np.arange(n // 2), np.arange(n)) % n)
+        self._basis = Constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).reshape(-1, n), "fourier")
+
+    def _input_widths(self) -> dict[str, int]:
+        return {"in_units": self.in_units}
+
+    def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
+        signals, half = floating(x, "float32"), self.in_units // 2
+        rows = linear(signals.reshape((-1, self.in_units)), self._basis.like(signals), 2 * half)
+        return as_kind(restore_leading_axes(rows.reshape((-1, half, 2)), signals), is_numpy_kind(x))
+
+    def __repr__(self) -> str:
+        return f"HalfFourier({self.in_units} -> {self.in_units // 2} x 2)"

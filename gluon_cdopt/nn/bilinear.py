@@ -1,0 +1,192 @@
+"""Layers that multiply two inputs through a three-way weight."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import mxnet as mx
+
+from .. import _checks
+from .._checks import Shape
+from .._gluon.parameter import FoldsConstraint, ManifoldParameter
+from .._layout import Transfer
+from .._ops import Tensor, as_kind, is_numpy_kind, legacy, linear
+from ..constraint import ManifoldClass
+from ..manifolds import Euclidean
+from ..transfers import row_major
+from ._base import ConstrainedLayer
+from ._contraction import contract
+from ._folding import folded
+from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
+
+
+class _TwoInputs(ChecksInputs, ConstrainedLayer):
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: mx.Context | None = None,
+        dtype: Any = None,
+        manifold_class: ManifoldClass = Euclidean,
+        penalty_param: float = 0,
+        weight_var_transfer: Transfer | None = None,
+        manifold_args: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.in1_features = _checks.size("in1_features", in1_features)
+        self.in2_features = _checks.size("in2_features", in2_features)
+        self.out_features = _checks.size("out_features", out_features)
+        if not (device is None or isinstance(device, mx.Context)):
+            raise TypeError(f"device must be a context, such as mx.cpu(0), or None; got {device!r}")
+        self.device = device
+        dtype = _checks.float_dtype("dtype", dtype)
+        self.weight = self._parameter(
+            "weight", (self.out_features, self.in1_features, self.in2_features), dtype
+        )
+        self.bias = self._parameter("bias", (self.out_features,), dtype) if bias else None
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+
+    def _parameter(self, name: str, shape: Shape, dtype: Any) -> ManifoldParameter:
+        init = mx.init.Uniform(self.in1_features**-0.5)
+        param = ManifoldParameter.adopt(self.params.get(name, shape=shape, dtype=dtype, init=init))
+        param.default_ctx = self.device or param.default_ctx
+        return param
+
+    def _input_widths(self) -> dict[str, int]:
+        return {"in1_features": self.in1_features, "in2_features": self.in2_features}
+
+    def _describe(self) -> str:
+        sizes = f"{self.in1_features} x {self.in2_features} -> {self.out_features}"
+        return f"{type(self).__name__}({sizes}, bias={self.bias is not None})"
+
+
+class ManifoldBilinear(FoldsConstraint, _TwoInputs):
+    """``y[..., k] = x1 @ A(weight)[k] @ x2 + bias[k]``.
+
+    The inputs have shapes ``(*, in1_features)`` and ``(*, in2_features)``, with the same leading
+    axes or none. The output has shape ``(*, out_features)``.
+
+    Parameters
+    ----------
+    in1_features, in2_features, out_features : int
+    bias : bool
+    device : Context, optional
+        Where ``initialize()`` puts the parameters when it is given no context.
+    dtype : str or type
+        float32 (the default) or float64.
+    manifold_class, penalty_param, weight_var_transfer, manifold_args
+        The constraint on `weight`, as in `constrain`. The default layout is `transfers.row_major`,
+        whose columns are not the outputs' matrices; `transfers.per_output` constrains those.
+
+    Attributes
+    ----------
+    weight : Parameter, shape (out_features, in1_features, in2_features)
+        Drawn from ``U(-sqrt(k), sqrt(k))`` with ``k = 1 / in1_features``, then projected.
+    bias : Parameter of shape (out_features,), or None
+        Drawn from the same distribution.
+
+    Examples
+    --------
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> layer = ManifoldBilinear(20, 30, 40, manifold_class=Sphere)
+    >>> layer.initialize()
+    >>> layer(mx.nd.ones((128, 20)), mx.nd.ones((128, 30))).shape
+    (128, 40)
+    """
+
+    _default_transfer = staticmethod(row_major)
+
+    def hybrid_forward(
+        self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
+        rows = count_rows(first, self.in1_features)
+        pair = first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features))
+        y = folded(self.weight, legacy(weight), lambda W: contract(*pair, W, self.weight.shape, rows), rows)
+        if bias is not None:
+            y = F.broadcast_add(y, legacy(bias).reshape((1, -1)))
+        return as_kind(restore_leading_axes(y, first, second), is_numpy_kind(x1))
+
+
+class ManifoldBiaffine(_TwoInputs):
+    """Scores for all pairs from two sequences, as in a dependency parser.
+
+    ``y[b, s, t, k] = x1[b, s] @ A(weight)[k] @ x2[b, t] + linear1[k] @ x1[b, s] + linear2[k] @ x2[b, t]
+    + bias[k]``, from ``(B, T1, in1_features)`` and ``(B, T2, in2_features)`` to
+    ``(B, T1, T2, out_features)``.
+
+    Parameters
+    ----------
+    in1_features, in2_features, out_features, bias, device, dtype
+        As in `ManifoldBilinear`.
+    manifold_class, penalty_param, weight_var_transfer, manifold_args
+        The constraint on `weight`, as in `constrain`.
+    linear : bool
+        Whether to include the two linear terms, which are unconstrained.
+
+    Attributes
+    ----------
+    weight : Parameter, shape (out_features, in1_features, in2_features)
+    linear1, linear2 : Parameters of shapes (out_features, in1_features) and (out_features, in2_features)
+        None without linear terms.
+    bias : Parameter of shape (out_features,), or None
+
+    Examples
+    --------
+    >>> layer = ManifoldBiaffine(4, 5, 3)
+    >>> layer.initialize()
+    >>> layer(mx.nd.ones((2, 6, 4)), mx.nd.ones((2, 7, 5))).shape
+    (2, 6, 7, 3)
+    """
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        *args: Any,
+        linear: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in1_features, in2_features, out_features, *args, **kwargs)
+        out, in1, in2 = self.weight.shape
+        self.linear1 = self._parameter("linear1", (out, in1), self.weight.dtype) if linear else None
+        self.linear2 = self._parameter("linear2", (out, in2), self.weight.dtype) if linear else None
+
+    def _check_shapes(self, *shapes: Shape) -> None:
+        if any(len(shape) != 3 or shape[0] != shapes[0][0] for shape in shapes):
+            raise ValueError(f"{self.name} needs inputs (B, T1, in1) and (B, T2, in2), got shapes {shapes}")
+
+    def hybrid_forward(
+        self,
+        F: ModuleType,
+        x1: Tensor,
+        x2: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        linear1: Tensor | None = None,
+        linear2: Tensor | None = None,
+    ) -> Tensor:
+        first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
+        weight, bias, linear1, linear2 = legacy([weight, bias, linear1, linear2])
+        out, in1, in2 = self.weight.shape
+        # In a reshape, 0 keeps an axis, so no length is fixed in the graph. Going through four axes
+        # makes an input of another rank fail.
+        mapped = linear(second, weight.reshape((out * in1, in2)), out * in1).reshape((0, 0, out, in1))
+        y = F.batch_dot(first, mapped.reshape((0, -1, in1)), transpose_b=True).reshape((0, 0, -1, out))
+        offsets = []
+        if linear1 is not None:
+            offsets = [
+                F.expand_dims(linear(first, linear1, out), 2),
+                F.expand_dims(linear(second, linear2, out), 1),
+            ]
+        if bias is not None:
+            bias = bias.reshape((1, 1, 1, out))
+            offsets = [*offsets[:1], F.broadcast_add(offsets[1], bias)] if offsets else [bias]
+        return as_kind(functools.reduce(F.broadcast_add, offsets, y), is_numpy_kind(x1))
