@@ -1,0 +1,54 @@
+"""Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
+
+from . import _compat, manifolds, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from .errors import InfeasibleWeightError
+from .manifolds import check_manifold
+from .network import constrain, feasibility_report, freeze, get_quad_penalty, unconstrain
+from .nn.basic import CenteredLayer, HalfFourier, MyDense, TensorReduction
+from .nn.bilinear import ManifoldBiaffine, ManifoldBilinear
+from .nn.conv import (
+    ManifoldConv1D,
+    ManifoldConv1DTranspose,
+    ManifoldConv2D,
+    ManifoldConv2DTranspose,
+    ManifoldConv3D,
+    ManifoldConv3DTranspose,
+)
+from .nn.dense import ManifoldDense, ManifoldEmbedding
+from .nn.rnn import ManifoldGRU, ManifoldGRUCell, ManifoldLSTM, ManifoldLSTMCell, ManifoldRNN, ManifoldRNNCell
+from .problem import Problem
+from .trainer import ManifoldTrainer
+
+__all__ = [
+    "CenteredLayer",
+    "HalfFourier",
+    "InfeasibleWeightError",
+    "ManifoldBiaffine",
+    "ManifoldBilinear",
+    "ManifoldConv1D",
+    "ManifoldConv1DTranspose",
+    "ManifoldConv2D",
+    "ManifoldConv2DTranspose",
+    "ManifoldConv3D",
+    "ManifoldConv3DTranspose",
+    "ManifoldDense",
+    "ManifoldEmbedding",
+    "ManifoldGRU",
+    "ManifoldGRUCell",
+    "ManifoldLSTM",
+    "ManifoldLSTMCell",
+    "ManifoldRNN",
+    "ManifoldRNNCell",
+    "ManifoldTrainer",
+    "MyDense",
+    "Problem",
+    "TensorReduction",
+    "check_manifold",
+    "constrain",
+    "feasibility_report",
+    "freeze",
+    "get_quad_penalty",
+    "manifolds",
+    "transfers",
+    "unconstrain",
+]
