@@ -1,8 +1,19 @@
 """Gluon's convolutions, with one row of the constrained matrix per output channel."""
 
+from typing import Any
+
+import mxnet as mx
 from mxnet.gluon import nn
 
 from ._base import StockTwin
+
+
+class _DefersGroups:
+    """With legacy shapes, Gluon refuses a grouped transposed convolution that has no `in_channels` yet."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with mx.util.np_shape(True):
+            super().__init__(*args, **kwargs)
 
 
 class ManifoldConv1D(StockTwin, nn.Conv1D):
@@ -74,7 +85,7 @@ class ManifoldConv3D(StockTwin, nn.Conv3D):
     """
 
 
-class ManifoldConv1DTranspose(StockTwin, nn.Conv1DTranspose):
+class ManifoldConv1DTranspose(StockTwin, _DefersGroups, nn.Conv1DTranspose):
     """A 1-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, W)`` to ``(N, channels, W')``.
@@ -97,7 +108,7 @@ class ManifoldConv1DTranspose(StockTwin, nn.Conv1DTranspose):
     """
 
 
-class ManifoldConv2DTranspose(StockTwin, nn.Conv2DTranspose):
+class ManifoldConv2DTranspose(StockTwin, _DefersGroups, nn.Conv2DTranspose):
     """A 2-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``.
@@ -120,7 +131,7 @@ class ManifoldConv2DTranspose(StockTwin, nn.Conv2DTranspose):
     """
 
 
-class ManifoldConv3DTranspose(StockTwin, nn.Conv3DTranspose):
+class ManifoldConv3DTranspose(StockTwin, _DefersGroups, nn.Conv3DTranspose):
     """A 3-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, D, H, W)`` to ``(N, channels, D', H', W')``.
