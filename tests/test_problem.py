@@ -1,0 +1,133 @@
+"""Problem, against closed forms and published values."""
+
+from gluon_cdopt import Problem
+from gluon_cdopt.manifolds import Euclidean, Sphere, Stiefel, SymplecticStiefel
+from tests.manifolds.cases import CASES, Ball, OrthonormalByC, over
+from tests.oracles import formulas
+from tests.support import array, assert_close
+
+import mxnet as mx
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse
+
+
+def pca(manifold, scale=1.0):
+    """The problem, and its optimum by NumPy."""
+    n, p = manifold.var_shape
+    data = np.random.RandomState(0).standard_normal((3 * n, n)) * np.linspace(0.2, 2, n)
+    covariance = scale * data.T @ data / len(data)
+    S, dot = array(covariance, "float64"), mx.np.dot if mx.npx.is_np_array() else mx.nd.dot
+    return Problem(manifold, lambda X: -(X * dot(S, X)).sum()), -np.linalg.eigh(covariance)[0][-p:].sum()
+
+
+def tridiagonal(n, diagonal):
+    return scipy.sparse.diags([-1.0, diagonal, -1.0], [-1, 0, 1], (n, n))
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_pca_from_random_starts(seed, scale):
+    mx.random.seed(seed)
+    problem, optimum = pca(Stiefel((30, 5)), scale)
+    result = problem.solve()
+    assert result.success and result.feasibility < 1e-12
+    assert result.fun == pytest.approx(optimum, rel=1e-9)
+    assert_close(result.x.T @ result.x, np.eye(5), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["L-BFGS-B", "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "trust-constr", "trust-exact"],
+)
+def test_every_method(method, mode):
+    problem, optimum = pca(Stiefel((8, 2)))
+    result = problem.solve(method=method)
+    assert result.success
+    assert result.fun == pytest.approx(optimum, rel=1e-8)
+
+
+def test_kohn_sham():
+    L = tridiagonal(1000, 2)
+    bands = np.array([np.full(1000, -1.0), np.full(1000, 2.0)])
+
+    def potential(X):
+        return scipy.linalg.solveh_banded(bands, np.sum(X * X, axis=1))
+
+    def energy(X):
+        return np.vdot(X, L @ X) / 2 + np.sum(X * X, axis=1) @ potential(X) / 4
+
+    result = Problem(Stiefel((1000, 10)), energy, lambda X: L @ X + potential(X)[:, None] * X).solve()
+    assert result.success
+    assert result.fun == pytest.approx(35.7086, abs=5e-5)
+
+
+def test_symplectic_eigenvalues():
+    L = tridiagonal(1000, 3)
+    result = Problem(SymplecticStiefel((1000, 10)), lambda X: np.vdot(X, L @ X) / 2, lambda X: L @ X).solve()
+    assert result.success and result.feasibility < 1e-10
+    assert result.fun == pytest.approx(5.002, abs=5e-4)
+
+
+@over([*CASES, (Ball, (3, 2), {}), (OrthonormalByC, (4, 2), {})])
+def test_the_distance_to_a_feasible_point_goes_to_zero(cls, shape, args):
+    manifold = cls(shape, **args)
+    target = manifold.Init_point(dtype="float64").asnumpy()
+    start = target + 0.1 * np.random.standard_normal(shape)
+    result = Problem(manifold, lambda X: np.sum((X - target) ** 2), lambda X: 2 * (X - target)).solve(start)
+    assert result.success
+    assert_close(result.x, target, 1e-5)
+
+
+def test_a_list_of_manifolds_finds_the_top_singular_value():
+    M = np.random.standard_normal((5, 3))
+    matrix = array(M, "float64")
+
+    def objective(points):
+        u, v, shift = points
+        return -mx.nd.dot(u, mx.nd.dot(matrix, v)) + (shift - 2) ** 2
+
+    result = Problem([Sphere(5), Sphere(3), Euclidean(1)], objective).solve(
+        [[1] * 5, np.ones(3), mx.nd.zeros(1)]
+    )
+    assert result.fun == pytest.approx(-np.linalg.norm(M, 2), rel=1e-9)
+    assert [x.shape for x in result.x] == [(5,), (3,), (1,)]
+
+
+def steep_at_the_optimum(x):
+    """-1e4 x[1]^2 on the circle, and falling fast toward the origin from the optimum (0, 1)."""
+    return 1e4 * x[1] ** 2 * (2 * (x * x).sum() ** 2 - 3)
+
+
+def test_auto_raises_a_beta_that_starts_too_small():
+    result = Problem(Stiefel((2, 1)), steep_at_the_optimum).solve([[1], [0.01]])
+    assert result.success and result.beta > 1e4
+    assert result.fun == pytest.approx(-1e4)
+
+
+def test_a_fixed_beta_that_is_too_small_is_reported():
+    result = Problem(Stiefel((2, 1)), steep_at_the_optimum, beta=1).solve([[1], [0.01]])
+    assert not result.success and "left the manifold" in result.message
+    assert_close(formulas(Stiefel).C(result.x), [[0]], 1e-12)
+
+
+def test_running_out_of_iterations_is_no_success():
+    assert not pca(Stiefel((30, 5)))[0].solve(maxiter=2).success
+
+
+@pytest.mark.parametrize(
+    ("attempt", "cause"),
+    [
+        (lambda: Problem(Sphere, sum), "Manifold instance"),
+        (lambda: Problem(Sphere(2), sum, beta=-1), "beta"),
+        (lambda: Problem(Sphere(2), sum).solve(method="Powell"), "method must be one of"),
+        (lambda: Problem(Sphere(2), sum).solve([1, 2, 3]), "x0 must have"),
+        (lambda: Problem(Sphere(2), lambda x: x).solve(), "one number"),
+        (lambda: Problem(Sphere(2), sum, lambda x: x[:1]).solve(), r"grad\(X\) must have"),
+        (lambda: Problem(Sphere(2), lambda x: x.sum() / 0).solve(), "not finite"),
+    ],
+)
+def test_bad_input(attempt, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        attempt()
