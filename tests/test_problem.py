@@ -102,7 +102,7 @@ def steep_at_the_optimum(x):
 
 def test_auto_raises_a_beta_that_starts_too_small():
     result = Problem(Stiefel((2, 1)), steep_at_the_optimum).solve([[1], [0.01]])
-    assert result.success and result.beta > 1e4
+    assert result.success and result.beta > 400  # It starts at 200, the norm of the gradient.
     assert result.fun == pytest.approx(-1e4)
 
 
