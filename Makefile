@@ -1,0 +1,43 @@
+# Each target builds its own virtual environment. Choose the interpreter with PYTHON=python3.x.
+PYTHON ?= python3
+VENVS := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+
+EXTRAS_demo = tutorials
+EXTRAS_test = tutorials,onnx,test
+EXTRAS_lint = tutorials,lint
+EXTRAS_tutorials = tutorials,onnx,notebooks
+EXTRAS_peers = tutorials,test,peers
+
+.PHONY: demo test lint tutorials peers bench scaling robustness
+
+$(VENVS)/%/installed: setup.cfg
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS_$*)]"
+	touch $@
+
+demo: $(VENVS)/demo/installed
+	$(<D)/bin/python tutorials/quickstart.py
+
+test: $(VENVS)/test/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses=auto
+
+lint: $(VENVS)/lint/installed
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+
+# NOTEBOOK_FLAGS=--inplace saves the new outputs.
+tutorials: $(VENVS)/tutorials/installed
+	PATH="$(abspath $(<D))/bin:$$PATH" jupyter execute $(NOTEBOOK_FLAGS) tutorials/*.ipynb
+
+peers: $(VENVS)/peers/installed
+	$(<D)/bin/pytest --quiet tests/peers/test_*.py
+
+bench: $(VENVS)/peers/installed
+	$(<D)/bin/python -m benchmarks.speed
+
+scaling: $(VENVS)/demo/installed
+	$(<D)/bin/python -m benchmarks.scaling
+
+robustness: $(VENVS)/peers/installed
+	$(<D)/bin/python -m benchmarks.robustness

@@ -1,0 +1,116 @@
+"""Train, freeze and export a bilinear network whose weight lies on the Stiefel manifold.
+
+It reads each of scikit-learn's handwritten digits as two halves, top and bottom, and joins them with
+a `ManifoldBilinear`. Run it with `make demo`, or anywhere that gluon_cdopt[tutorials] is installed.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from types import ModuleType
+
+from gluon_cdopt import ManifoldBilinear, ManifoldTrainer, feasibility_report, freeze, get_quad_penalty, plot
+from gluon_cdopt.manifolds import Stiefel
+
+import matplotlib.pyplot as plt
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, gluon
+from mxnet.gluon import nn
+from mxnet.ndarray import NDArray
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from tqdm import trange
+
+EPOCHS, BATCH_SIZE, FEATURES = 40, 64, 48
+
+
+class TwoHalves(nn.HybridBlock):
+    """Two halves ``(N, 32)`` to ten scores ``(N, 10)``."""
+
+    def __init__(self, penalty_param: float) -> None:
+        super().__init__()
+        with self.name_scope():
+            self.top = nn.Dense(FEATURES, activation="relu")
+            self.bottom = nn.Dense(FEATURES, activation="relu")
+            self.dropout = nn.Dropout(0.1)
+            self.join = ManifoldBilinear(
+                FEATURES, FEATURES, 10, manifold_class=Stiefel, penalty_param=penalty_param
+            )
+
+    def hybrid_forward(self, F: ModuleType, top: NDArray, bottom: NDArray) -> NDArray:
+        return self.join(self.dropout(self.top(top)), self.dropout(self.bottom(bottom)))
+
+
+def load_halves() -> tuple[list[NDArray], list[NDArray]]:
+    """``[top, bottom, labels]`` for training, and for a held-out quarter."""
+    pixels, labels = load_digits(return_X_y=True)
+    halves = np.hsplit(pixels / 16, 2)
+    parts = train_test_split(*halves, labels, test_size=0.25, stratify=labels, random_state=0)
+    return [mx.nd.array(part) for part in parts[::2]], [mx.nd.array(part) for part in parts[1::2]]
+
+
+def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[dict]]:
+    """The loss and the feasibility report after each step."""
+    steps = EPOCHS * (len(examples[0]) // BATCH_SIZE)
+    schedule = mx.lr_scheduler.CosineScheduler(steps, base_lr=0.01)
+    trainer_class = gluon.Trainer if use_penalty else ManifoldTrainer
+    trainer = trainer_class(net.collect_params(), "adam", {"learning_rate": 0.01, "lr_scheduler": schedule})
+    batches = mx.io.NDArrayIter(examples, batch_size=BATCH_SIZE, shuffle=True, last_batch_handle="discard")
+    cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
+    losses, reports = [], []
+    for _ in trange(EPOCHS, desc="Training", unit="epoch"):
+        for batch in batches:
+            top, bottom, labels = batch.data
+            with autograd.record():
+                loss = cross_entropy(net(top, bottom), labels)
+                total = loss + get_quad_penalty(net) if use_penalty else loss
+            total.backward()
+            trainer.step(BATCH_SIZE)
+            losses.append(loss.mean().asscalar())
+            reports.append(feasibility_report(net))
+        batches.reset()
+    return losses, reports
+
+
+def save_figure(losses: list[float], reports: list[dict], path: Path) -> None:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+    left.semilogy(losses, linewidth=0.8)
+    left.set(title="Training loss", xlabel="step", ylabel="cross-entropy")
+    plot.violation(reports, right).set(title="Constraint violation")
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default="quickstart-output", help="the folder to write to")
+    parser.add_argument("--penalty", action="store_true", help="use a stock gluon.Trainer and the penalty")
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    mx.random.seed(0)
+    np.random.seed(0)
+
+    training, (top, bottom, labels) = load_halves()
+    net = TwoHalves(penalty_param=1.0 if options.penalty else 0.0)
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    save_figure(*train(net, training, options.penalty), options.output / "training.png")
+    print(feasibility_report(net))
+
+    frozen = freeze(net)
+    scores = frozen(top, bottom)
+    accuracy = (scores.argmax(axis=1) == labels).mean().asscalar()
+    print(f"Held-out accuracy: {accuracy:.1%} of {len(labels)} digits")
+    print(f"Violation of the frozen weight: {net.join.C(frozen.join.weight.data()).norm().asscalar():.1e}")
+
+    prefix = options.output / "digits"
+    frozen.export(str(prefix))
+    reloaded = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data0", "data1"], f"{prefix}-0000.params")
+    difference = (reloaded(top, bottom) - scores).abs().max().asscalar()
+    print(f"Largest difference between the frozen and the reloaded outputs: {difference:.1e}")
+    print(f"Saved training.png, digits-symbol.json and digits-0000.params in {options.output}")
+
+
+if __name__ == "__main__":
+    main()
