@@ -1,4 +1,4 @@
-"""The inputs that every contestant of a speed job gets."""
+"""What every contestant is given, and how its weight is measured."""
 
 from __future__ import annotations
 
@@ -21,3 +21,12 @@ def output_gradients(*shape: int) -> np.ndarray:
     """
     noise = np.random.default_rng(1).standard_normal((BATCHES, *shape), dtype=np.float32)
     return noise / np.linalg.norm(noise, axis=-1, keepdims=True)
+
+
+def violation(manifold: str, variable: np.ndarray) -> float:
+    """``||C||_F`` in float64; a Stiefel variable may be tall or wide."""
+    X = variable.astype(np.float64)
+    if manifold == "Stiefel":
+        gram = X.T @ X if len(X) > X.shape[1] else X @ X.T
+        return float(np.linalg.norm(gram - np.eye(len(gram))))
+    return float(np.linalg.norm((X * X).sum(None if manifold == "Sphere" else 1) - 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ class Job(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     # Each contestant's entry, without its shape.
     entries: Mapping[str, Entry]
-    seconds_per_round: float = 0.5
+    # The speed-up that we aim for over the fastest of some rivals.
+    targets: Mapping[tuple[str, ...], float]
+    seconds_per_round: float = 0.4
 
     def entries_for(self, shape: tuple[int, ...]) -> dict[str, Entry]:
         return {k: e._replace(arguments={**e.arguments, "shape": shape}) for k, e in self.entries.items()}
@@ -37,34 +40,36 @@ def _peer(builder: str, **arguments: Any) -> Entry:
     return Entry("torch_workloads", builder, arguments)
 
 
-def _bilinear(name: str, manifold: str, frozen: bool = False, **peers: Entry) -> Job:
-    cdopt = _peer("cdopt_bilinear", manifold=manifold, frozen=frozen)
-    return Job(
-        name, BILINEAR_SHAPES, {**_gluon("bilinear", manifold, frozen=frozen), "CDOpt": cdopt, **peers}
-    )
+def _bilinear(name: str, manifold: str, target: float, frozen: bool = False) -> Job:
+    entries = _gluon("bilinear", manifold, frozen=frozen)
+    entries["CDOpt"] = _peer("cdopt_bilinear", manifold=manifold, frozen=frozen)
+    targets: dict[tuple[str, ...], float] = {("CDOpt",): target}
+    if manifold == "Sphere" and not frozen:
+        entries["einsum"], targets["einsum",] = _peer("einsum_bilinear"), 2
+    return Job(name, BILINEAR_SHAPES, entries, targets)
 
 
-def _dense(name: str, optimizer: str, peers: Sequence[str], penalty: bool = False) -> Job:
+def _dense(name: str, optimizer: str, targets: Mapping[tuple[str, ...], float], penalty: bool = False) -> Job:
     entries = _gluon("training", "Stiefel", model="dense", optimizer=optimizer, penalty=penalty)
-    entries.update({peer: _peer(f"{peer.lower()}_dense", optimizer=optimizer) for peer in peers})
-    return Job(name, DENSE_SHAPES, entries, 1)
+    for peer in itertools.chain(*targets):
+        entries[peer] = _peer(f"{peer.lower()}_dense", optimizer=optimizer)
+    return Job(name, DENSE_SHAPES, entries, targets, 0.8)
+
+
+def _against_plain(name: str, builder: str, model: str, allowance: float, **arguments: Any) -> Job:
+    shapes = DENSE_SHAPES if model == "dense" else [NETWORK_SHAPES[model]]
+    entries = _gluon(builder, "Stiefel", model=model, **arguments)
+    return Job(name, shapes, entries, {(PLAIN,): 1 / allowance}, 0.8 if model == "dense" else 1.5)
 
 
 JOBS = [
-    _bilinear("Sphere bilinear", "Sphere", einsum=_peer("einsum_bilinear")),
-    _bilinear("Stiefel bilinear", "Stiefel"),
-    _bilinear("Oblique bilinear", "Oblique"),
-    _bilinear("frozen bilinear", "Sphere", frozen=True),
-    _dense("Stiefel dense, SGD", "sgd", ["CDOpt", "geoopt", "orthogonal"]),
-    _dense("Stiefel dense, Adam", "adam", ["CDOpt", "geoopt"]),
-    _dense("Stiefel dense, penalty", "sgd", ["CDOpt"], penalty=True),
-    *[
-        Job(f"{model} step", [shape], _gluon("training", "Stiefel", model=model, optimizer="sgd"), 2)
-        for model, shape in NETWORK_SHAPES.items()
-    ],
-    Job("frozen dense", DENSE_SHAPES, _gluon("inference", "Stiefel", model="dense")),
-    *[
-        Job(f"frozen {model}", [shape], _gluon("inference", "Stiefel", model=model), 2)
-        for model, shape in NETWORK_SHAPES.items()
-    ],
+    _bilinear("Sphere bilinear", "Sphere", 10),
+    _bilinear("Stiefel bilinear", "Stiefel", 5),
+    _bilinear("Oblique bilinear", "Oblique", 5),
+    _bilinear("frozen bilinear", "Sphere", 2.5, frozen=True),
+    _dense("Stiefel dense, SGD", "sgd", {("CDOpt",): 5, ("geoopt", "orthogonal"): 3}),
+    _dense("Stiefel dense, Adam", "adam", {("CDOpt",): 3, ("geoopt",): 1}),
+    _dense("Stiefel dense, penalty", "sgd", {("CDOpt",): 3}, penalty=True),
+    *[_against_plain(f"{model} step", "training", model, 1.3, optimizer="sgd") for model in NETWORK_SHAPES],
+    *[_against_plain(f"frozen {model}", "inference", model, 1.05) for model in ["dense", *NETWORK_SHAPES]],
 ]

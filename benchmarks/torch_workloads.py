@@ -7,15 +7,29 @@ from collections.abc import Callable
 
 from benchmarks import data
 from benchmarks.harness import Workload
-from benchmarks.torch_layers import CDOPT_MANIFOLDS, cdopt_violation, violation
 
 import cdopt
 import geoopt
 import torch
 
 Shape = tuple[int, ...]
+CDOPT_MANIFOLDS = {
+    "Sphere": cdopt.manifold_torch.sphere_torch,
+    "Oblique": cdopt.manifold_torch.oblique_torch,
+    "Stiefel": cdopt.manifold_torch.stiefel_torch,
+}
 TORCH_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 GEOOPT_OPTIMIZERS = {"sgd": geoopt.optim.RiemannianSGD, "adam": geoopt.optim.RiemannianAdam}
+
+
+def violation(manifold: str, variable: torch.Tensor) -> float:
+    return data.violation(manifold, variable.detach().numpy())
+
+
+def cdopt_violation(manifold: str, layer: torch.nn.Module) -> float:
+    if hasattr(layer, "weight_to_var"):
+        return violation(manifold, layer.manifold.A(layer.weight_to_var(layer.weight)))
+    return violation(manifold, layer.A(layer.weight))
 
 
 def _bilinear_step(forward: Callable, shape: Shape, params: list[torch.Tensor]) -> Callable[[], None]:
