@@ -1,6 +1,6 @@
 """Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
 
-from . import _compat, manifolds, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from . import _compat, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
 from .errors import InfeasibleWeightError
 from .manifolds import check_manifold
 from .network import constrain, feasibility_report, freeze, get_quad_penalty, unconstrain
@@ -49,6 +49,7 @@ __all__ = [
     "freeze",
     "get_quad_penalty",
     "manifolds",
+    "plot",
     "transfers",
     "unconstrain",
 ]

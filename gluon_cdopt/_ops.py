@@ -8,6 +8,7 @@ product over the same data, so sums and scalings are written as products.
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -23,6 +24,11 @@ from . import _checks
 from ._checks import Shape
 
 Tensor = Union[NDArray, Symbol]
+
+HAS_AVX512 = importlib.import_module("numpy.core._multiarray_umath").__cpu_features__.get("AVX512F", False)
+FLOATS_PER_PAGE = 1024
+# Below this many entries, the overhead of extra operators costs more than a slow reduction.
+SMALL_ARRAY = 8192
 
 
 def operators(X: Tensor) -> ModuleType:
@@ -109,6 +115,11 @@ def stop_gradient(x: Tensor) -> Tensor:
     return mx.sym.BlockGrad(x) if isinstance(x, Symbol) else x.detach()
 
 
+def gradient_only(x: Tensor) -> Tensor:
+    """Zeros, with the gradient of `x`."""
+    return operators(x).elemwise_sub(x, stop_gradient(x))
+
+
 def swap_last_axes(x: Tensor, ndim: int) -> Tensor:
     return x.transpose((*range(ndim - 2), ndim - 1, ndim - 2))
 
@@ -123,17 +134,33 @@ def linear(x: Tensor, weight: Tensor, units: int) -> Tensor:
     return operators(x).FullyConnected(x, weight, no_bias=True, num_hidden=units, flatten=False)
 
 
+def trained_linear(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+    """`linear` for a `weight` of `shape`, by the library that is faster once the backward pass counts."""
+    # Without AVX-512, MKLDNN's backward products do not repack their operands, and take twice
+    # as long as OpenBLAS's when the rows lie whole pages apart.
+    if needs_gradient(x) and not HAS_AVX512 and any(length % FLOATS_PER_PAGE == 0 for length in shape):
+        return operators(x).dot(x, weight, transpose_b=True)
+    return linear(x, weight, shape[0])
+
+
+def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
+    """The value of `gram`, with the gradient of its first factor alone."""
+    other = stop_gradient(x)
+    if len(shape) > 2:
+        return matmul(x, other, transpose_a=not of_rows, transpose_b=of_rows)
+    # Unlike matmul, these two skip a gradient that nobody needs.
+    return trained_linear(x, other, shape) if of_rows else operators(x).dot(x, other, transpose_a=True)
+
+
 def gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
     """``x @ x.T`` or ``x.T @ x`` over the last two axes, with one backward product instead of two."""
-    other = stop_gradient(x)
-    if of_rows and len(shape) == 2:
-        half = linear(x, other, shape[0])
-    else:
-        half = matmul(x, other, transpose_a=not of_rows, transpose_b=of_rows)
-    if not needs_gradient(x):
-        return half
-    # The bracket is zero in value; its gradient is the half that `other` held back.
-    return half + swap_last_axes(half - stop_gradient(half), len(shape))
+    half = half_gram(x, shape, of_rows)
+    return half + swap_last_axes(gradient_only(half), len(shape)) if needs_gradient(x) else half
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of ``a * b``, with shape ``(1, 1)``."""
+    return linear(a.reshape((1, -1)), b.reshape((1, -1)), 1)
 
 
 def identity_like(square: Tensor, scale: float = 1.0) -> Tensor:
@@ -142,18 +169,24 @@ def identity_like(square: Tensor, scale: float = 1.0) -> Tensor:
     return F.linalg.makediag(F.ones_like(F.linalg.extractdiag(stop_gradient(square))) * scale)
 
 
-def _row_of_ones(matrix: Tensor) -> Tensor:
-    F = operators(matrix)
-    return F.ones_like(F.slice_axis(matrix, axis=0, begin=0, end=1))
+def first_slice(x: Tensor, axis: int) -> Tensor:
+    """The first entry along `axis`, without a gradient: a cheap carrier of the rest of the shape."""
+    return operators(x).slice_axis(stop_gradient(x), axis=axis, begin=0, end=1)
+
+
+def _ones_across(matrix: Tensor, axis: int) -> Tensor:
+    return operators(matrix).ones_like(first_slice(matrix, axis))
 
 
 def squared_norms(x: Tensor, rows: int = 1) -> Tensor:
     """The squared norm of each of `rows` equal runs of `x`, with shape ``(rows, 1)``."""
     matrix = x.reshape((rows, -1))
     if rows > 1:
-        ones = _row_of_ones(stop_gradient(matrix))
-        return linear(ones, operators(x).square(matrix), rows).reshape((rows, 1))
-    return gram(matrix, (1, -1), of_rows=True)
+        return linear(_ones_across(matrix, 0), operators(x).square(matrix), rows).reshape((rows, 1))
+    if not needs_gradient(x):
+        return linear(matrix, matrix, 1)
+    half = linear(matrix, stop_gradient(matrix), 1)
+    return half + gradient_only(half)
 
 
 def scale_rows(x: Tensor, factors: Tensor, shape: Shape, rows: int) -> Tensor:
@@ -161,8 +194,16 @@ def scale_rows(x: Tensor, factors: Tensor, shape: Shape, rows: int) -> Tensor:
     matrix = x.reshape((rows, -1))
     if rows == 1:
         return matmul(factors, matrix).reshape(shape)
-    ones = _row_of_ones(stop_gradient(matrix)).reshape((-1, 1))
+    ones = _ones_across(matrix, 0).reshape((-1, 1))
     return (matrix * linear(factors, ones, math.prod(shape) // rows)).reshape(shape)
+
+
+def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
+    """Add `vector` to each row of `matrix`, whose shape is about `shape`."""
+    F = operators(matrix)
+    if math.prod(shape) <= SMALL_ARRAY or not needs_gradient(matrix):
+        return F.broadcast_add(matrix, vector.reshape((1, -1)))
+    return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
 
 
 def norm(x: NDArray) -> float:

@@ -152,7 +152,8 @@ class Constraint:
 
     def squared_violation(self, weight: NDArray) -> NDArray:
         """``||C(weight)||_F^2`` with shape ``(1,)``, differentiable."""
-        return _ops.squared_norms(self.C(weight)).reshape((1,))
+        first, *others = map(self.working_manifold._squared_violation, self.variables(weight))
+        return sum(others, first).reshape((1,))
 
     def start_from(self, drawn: NDArray) -> NDArray:
         """The projection of freshly drawn values; a random point if they are degenerate, as zeros are."""

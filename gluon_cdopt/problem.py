@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 from scipy.optimize import OptimizeResult
 
 from . import _checks
-from ._ops import from_numpy, in_current_mode, legacy, squared_norms
+from ._ops import from_numpy, in_current_mode, legacy
 from .manifolds import Manifold
 
 # SciPy's defaults, tightened for an objective whose gradient has been scaled to about one.
@@ -206,7 +206,7 @@ class Problem:
             variable.attach_grad()
         with mx.autograd.record():
             value, total = self._record_objective([m.A(X) for m, X in zip(self._manifolds, variables)])
-            penalty = beta / 2 * sum(squared_norms(m.C(X)) for m, X in zip(self._manifolds, variables))
+            penalty = beta / 2 * sum(m._squared_violation(X) for m, X in zip(self._manifolds, variables))
             total = total.reshape((1, 1)) + penalty
         total.backward()
         return value + legacy(penalty).asnumpy().item(), _flatten([X.grad.asnumpy() for X in variables])

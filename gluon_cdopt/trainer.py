@@ -16,6 +16,9 @@ from ._gluon.trainer import LocalUpdateTrainer
 from ._ops import squared_norms
 from .errors import InfeasibleWeightError
 
+# A gradient up to this size is quicker to read back whole than to reduce first.
+MAX_ENTRIES_TO_READ = 65536
+
 
 class ManifoldTrainer(LocalUpdateTrainer):
     """A `gluon.Trainer` that keeps every constrained weight feasible, with no penalty to tune.
@@ -122,11 +125,14 @@ def _stored_gradient(param: Parameter) -> NDArray:
 
 
 def _require_finite_gradients(params: list[Parameter]) -> None:
-    gradients = [(param, _stored_gradient(param)) for param in params]
+    gradients = [_stored_gradient(param) for param in params]
     # A squared norm is MXNet's fastest pass over an array. It can overflow, so confirm what it flags.
-    sizes = [(param, g, squared_norms(g.astype("float32", copy=False))) for param, g in gradients if g.size]
-    for param, gradient, size in sizes:
-        if not np.isfinite(size.asnumpy()).all() and not np.isfinite(gradient.asnumpy()).all():
+    screens = [
+        g if g.size <= MAX_ENTRIES_TO_READ else squared_norms(g.astype("float32", copy=False))
+        for g in gradients
+    ]
+    for param, gradient, screen in zip(params, gradients, screens):
+        if screen.size and not any(np.isfinite(array.asnumpy()).all() for array in (screen, gradient)):
             raise FloatingPointError(
                 f"the gradient of {param.name} holds NaN or infinity. Nothing was updated, so you can skip "
                 "this batch (after zero_grad(), if you accumulate gradients)"

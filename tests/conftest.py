@@ -1,5 +1,7 @@
 """The axes that the suites are parametrized over."""
 
+from gluon_cdopt import _ops
+
 import mxnet as mx
 import pytest
 
@@ -19,3 +21,9 @@ def hybrid(request):
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
+def either_processor(request, monkeypatch):
+    """The cost model picks its matrix library by processor; both choices run on any."""
+    monkeypatch.setattr(_ops, "HAS_AVX512", request.param)

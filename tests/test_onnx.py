@@ -37,7 +37,9 @@ def assert_converts(net, make_inputs, folder):
         assert_close(output, net(*inputs), 1e-5)
 
 
-@pytest.mark.parametrize("sizes", [(20, 30, 40), (200, 3, 40), (3, 4, 50), (130, 140, 70)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(20, 30, 40), (200, 3, 40), (3, 4, 50), (130, 140, 70), (32, 32, 2100)], ids=str
+)
 def test_bilinear_in_every_order_of_contraction(sizes, mode, tmp_path):
     net = Parent(gc.ManifoldBilinear(*sizes, manifold_class=Sphere))
     assert_converts(net, lambda batch: [normal(batch, sizes[0]), normal(batch, sizes[1])], tmp_path)

@@ -2,6 +2,8 @@
 
 from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldTrainer, constrain, transfers
 from gluon_cdopt.manifolds import Oblique, SpecialOrthogonal, Sphere, Stiefel
+from gluon_cdopt.manifolds.stiefel import MAX_COLUMNS_WITHOUT_PROBES
+from gluon_cdopt.trainer import MAX_ENTRIES_TO_READ
 from tests.manifolds.cases import CASES, over
 from tests.oracles import effective_rows, formulas
 from tests.support import array, assert_close, assert_same_weights, normal, numpy, ready, sequential, snapshot
@@ -51,7 +53,13 @@ def violation(weight, cls=Stiefel):
     return np.linalg.norm(formulas(cls).C(W.T if cls is Stiefel and len(W) <= W.shape[1] else W))
 
 
-LARGE = [(Stiefel, (100, 80), {}), (Stiefel, (2, 70, 70), {}), (SpecialOrthogonal, (70, 70), {})]
+PROBED = MAX_COLUMNS_WITHOUT_PROBES + 2
+LARGE = [
+    (Stiefel, (100, 80), {}),
+    (Stiefel, (PROBED + 20, PROBED), {}),
+    (Stiefel, (2, PROBED, PROBED), {}),
+    (SpecialOrthogonal, (PROBED, PROBED), {}),
+]
 
 
 @over(CASES + LARGE)
@@ -144,10 +152,10 @@ def test_stale_gradients_are_refused_or_ignored_as_in_stock_gluon():
 
 
 @pytest.mark.parametrize("scale", [1e-4, 0.5, np.sqrt(3), 2, 1e4])
-@pytest.mark.parametrize(("cls", "units"), [(Sphere, 4), (Oblique, 4), (Stiefel, 4), (Stiefel, 80)])
+@pytest.mark.parametrize(("cls", "units"), [(Sphere, 4), (Oblique, 4), (Stiefel, 4), (Stiefel, PROBED)])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_far_start_is_repaired(scale, cls, units, when):
-    layer = ready(ManifoldDense(units, in_units=90, manifold_class=cls))
+    layer = ready(ManifoldDense(units, in_units=PROBED + 10, manifold_class=cls))
     start, make = (
         numpy(layer.weight),
         lambda: ManifoldTrainer(layer.collect_params(), "sgd", {"learning_rate": 0}),
@@ -155,7 +163,7 @@ def test_a_far_start_is_repaired(scale, cls, units, when):
     trainer = make() if when == "after" else None
     layer.weight.set_data(array(start * scale))
     trainer = trainer or make()
-    backward(layer, normal(2, 90))
+    backward(layer, normal(2, PROBED + 10))
     trainer.step(2)
     assert violation(layer.weight, cls) <= 1e-3
     assert_close(effective_rows(cls, numpy(layer.weight)), start, 1e-3)
@@ -184,12 +192,18 @@ def test_a_batch_with_a_non_finite_gradient_can_be_skipped(poison, contexts, lay
     assert_same_weights(snapshot(net), snapshot(undisturbed))
 
 
-def test_a_huge_finite_gradient_is_not_taken_for_infinity():
-    net = network()
-    backward(net, normal(8, 6))
-    net[0].weight.grad()[:] = 1e30
-    ManifoldTrainer(net.collect_params(), "sgd").step(8)
-    assert violation(net[0].weight) <= 1e-3
+@pytest.mark.parametrize("width", [6, MAX_ENTRIES_TO_READ])
+def test_a_huge_finite_gradient_is_told_from_infinity(width):
+    layer = ready(ManifoldDense(4, in_units=width, manifold_class=Stiefel))
+    trainer = ManifoldTrainer(layer.collect_params(), "sgd")
+    backward(layer, normal(8, width))
+    layer.weight.grad()[:] = 1e30
+    trainer.step(8)
+    assert_close(numpy(layer.weight) @ numpy(layer.weight).T, np.eye(4), 0.03)
+    backward(layer, normal(8, width))
+    layer.weight.grad()[3, width - 1] = -np.inf
+    with pytest.raises(FloatingPointError, match=layer.weight.name):
+        trainer.step(8)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "nadam"])
@@ -219,7 +233,10 @@ def test_refused_settings(keywords, cause):
 
 
 def test_training_takes_nothing_from_the_random_streams():
-    layer, x = ready(ManifoldDense(80, in_units=90, manifold_class=Stiefel)), normal(8, 90)
+    layer, x = (
+        ready(ManifoldDense(PROBED, in_units=PROBED + 10, manifold_class=Stiefel)),
+        normal(8, PROBED + 10),
+    )
     mx.random.seed(3), np.random.seed(3)
     backward(layer, x)
     ManifoldTrainer(layer.collect_params(), "adam", {"learning_rate": 0.1}).step(8)

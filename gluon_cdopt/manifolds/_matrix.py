@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._ops import Tensor, identity_like, matmul
+from .._ops import Tensor, identity_like, matmul, operators
 from .base import DegeneratePoint, Manifold
 
 # Just above what float32 rounding leaves of a singular value that should be zero.
@@ -55,7 +55,7 @@ class GramManifold(Manifold):
 
     def C(self, X: Tensor) -> Tensor:
         gram = self._gram(X)
-        return gram - identity_like(gram)
+        return operators(X).elemwise_sub(gram, identity_like(gram))
 
     def A(self, X: Tensor) -> Tensor:
         return self._mix(X, self._mixer(X))
@@ -63,7 +63,7 @@ class GramManifold(Manifold):
     def _mixer(self, X: Tensor) -> Tensor:
         """``1.5 I - 0.5 G``, with shape ``(..., p, p)``."""
         gram = self._gram(X)
-        return identity_like(gram, 1.5) + gram * -0.5
+        return operators(X).elemwise_add(identity_like(gram, 1.5), gram * -0.5)
 
     def _mix(self, X: Tensor, mixer: Tensor) -> Tensor:
         return matmul(X, mixer)

@@ -163,6 +163,10 @@ class Manifold:
     def _violation(self, X: NDArray) -> float:
         return norm(self.C(X))
 
+    def _squared_violation(self, X: NDArray) -> NDArray:
+        """``||C(X)||_F^2`` with shape ``(1, 1)``, differentiable."""
+        return _ops.squared_norms(self.C(X))
+
     def _cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """Shorten the step from `old` to `new` to `fraction` of each block's norm; `new` if it fits."""
         step = new - old

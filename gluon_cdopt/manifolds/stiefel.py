@@ -11,13 +11,24 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._constant import Constant
-from .._ops import Tensor, from_numpy, gram, linear, matmul, norm
+from .._ops import (
+    Tensor,
+    from_numpy,
+    gradient_only,
+    gram,
+    half_gram,
+    identity_like,
+    inner,
+    linear,
+    matmul,
+    norm,
+)
 from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
 from .base import MAX_RESTORING_PASSES, Manifold
 
 PROBE_COUNT = 16
-# Probing takes four products with PROBE_COUNT rows; up to here the Gram matrix costs no more.
-MAX_COLUMNS_WITHOUT_PROBES = 4 * PROBE_COUNT
+# Probing takes four thin products, each bound by memory; up to here the Gram matrix costs no more.
+MAX_COLUMNS_WITHOUT_PROBES = 128
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,9 +55,14 @@ class Stiefel(GramManifold):
 
     _by_rows = False
 
+    @property
+    def _is_built_in(self) -> bool:
+        """False for a user's subclass, whose formulas may not allow the short cuts."""
+        return type(self) in (Stiefel, Grassmann, SpecialOrthogonal)
+
     def _for_transpose(self) -> Manifold | None:
-        if type(self) not in (Stiefel, Grassmann, SpecialOrthogonal):
-            return None  # A subclass may have formulas of its own.
+        if not self._is_built_in:
+            return None
         twin = copy.copy(self)
         twin._by_rows = True
         twin.var_shape = (*self.var_shape[:-2], self._p, self._n)
@@ -61,26 +77,40 @@ class Stiefel(GramManifold):
     def _times_transpose(self, a: Tensor, b: Tensor, rows_of_b: int) -> Tensor:
         return linear(a, b, rows_of_b) if len(self.var_shape) == 2 else matmul(a, b, transpose_b=True)
 
+    def _squared_violation(self, X: NDArray) -> NDArray:
+        if not self._is_built_in:
+            return super()._squared_violation(X)
+        half = half_gram(X, self.var_shape, self._by_rows)
+        residual = half.detach() - identity_like(half)
+        # The gradient is 4 X C: one product, and no backward pass over the p by p matrices.
+        return inner(residual, residual) + 4 * gradient_only(inner(half, residual))
+
     def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         return polar_factor(values)
 
     def _restore(self, X: NDArray, tolerance: float) -> NDArray:
         # Both fast paths rest on C(A(X)) = C^3 / 4 - 3 C^2 / 4, and ignore rounding.
-        if 8 * np.finfo(X.dtype).eps * math.sqrt(self._blocks) * self._p > 4 * tolerance:
+        rounding = 2 * np.finfo(X.dtype).eps * math.sqrt(self._blocks) * self._p
+        if rounding > tolerance or not self._is_built_in:
             return super()._restore(X, tolerance)
         small = self._p <= MAX_COLUMNS_WITHOUT_PROBES
         point = self._restore_exactly(X, tolerance) if small else self._restore_by_probing(X, tolerance)
         return self._restore_by_projection(X, tolerance) if point is None else point
 
     def _restore_exactly(self, X: NDArray, tolerance: float) -> NDArray | None:
-        gram_matrix = self._gram(X).asnumpy().astype(np.float64)
-        residual = gram_matrix - np.eye(self._p)
-        drift = np.linalg.norm(residual @ residual)
+        identity = np.eye(self._p, dtype=X.dtype)
+        residual = self._gram(X).asnumpy() - identity
+        square = residual @ residual
+        drift = np.linalg.norm(square)
         if drift <= tolerance / 2:
             return X
         if not drift < 0.5:  # The Gram matrix may be too ill-conditioned to invert.
             return None
-        return self._mix(X, from_numpy(symmetric_power(gram_matrix, -0.5), X.dtype, X.context))
+        if drift**3 <= tolerance / 16:  # Three terms of the series leave ||C|| under drift^1.5.
+            inverse_root = identity - residual / 2 + 3 / 8 * square
+        else:
+            inverse_root = symmetric_power(identity + residual.astype(np.float64), -0.5)
+        return self._mix(X, from_numpy(inverse_root, X.dtype, X.context))
 
     def _restore_by_probing(self, X: NDArray, tolerance: float) -> NDArray | None:
         for _ in range(MAX_RESTORING_PASSES):

@@ -3,55 +3,99 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from .._checks import Shape
-from .._ops import Tensor, linear, needs_gradient, operators
+from .._ops import Tensor, linear, needs_gradient, operators, trained_linear
 
 # Entries of the intermediate that one input row may hold at a time; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
 
 
-def contract(x1: Tensor, x2: Tensor, weight: Tensor, shape: Shape, rows: int) -> Tensor:
-    """Inputs ``(n, in1)`` and ``(n, in2)``, `weight` of `shape` ``(out, in1, in2)``; `n` is about `rows`."""
-    out, in1, in2 = shape
-    # All orders do the same large product. They differ in the entries that they move besides.
-    costs = {_through_second: rows * out * in1, _through_first: rows * out * in2 + math.prod(shape)}
-    if in1 * in2 <= max(MAX_INTERMEDIATE_PER_ROW, out):
-        costs[_through_outer_product] = rows * in1 * in2
-    return min(costs, key=costs.__getitem__)(x1, x2, weight, shape)
+@dataclass(frozen=True)
+class BilinearForm:
+    """For a weight ``(out, in1, in2)``, and inputs ``(n, in1)`` and ``(n, in2)`` with `n` near `rows`."""
+
+    shape: Shape
+    rows: int
+    trains: bool = False
+
+    def __call__(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
+        out, in1, in2 = self.shape
+        # All orders do the same large product. They differ in the entries that they move besides.
+        costs = {
+            self._through_second: self.rows * out * in1,
+            self._through_first: self.rows * out * in2 + math.prod(self.shape),
+        }
+        if self._pairs_fit:
+            costs[self._through_pairs] = self.rows * in1 * in2
+        return min(costs, key=costs.__getitem__)(x1, x2, weight)
+
+    @property
+    def can_mix_inputs(self) -> bool:
+        """Whether `with_mixed_runs` applies, and has fewer entries to mix than the weight has."""
+        out, in1, in2 = self.shape
+        if in2 % out == 0:
+            return self.rows < out * in1
+        return in1 * in2 % out == 0 and self._pairs_fit and self.rows < out
+
+    def with_mixed_runs(self, x1: Tensor, x2: Tensor, weight: Tensor, mixer: Tensor) -> Tensor:
+        """The form of `weight` with each run of `out` consecutive entries times the symmetric `mixer`."""
+        out, in1, in2 = self.shape
+
+        def mixed(x: Tensor, width: int) -> Tensor:
+            return self._linear(x.reshape((-1, out)), mixer, (out, out)).reshape((-1, width))
+
+        if in2 % out == 0:
+            return self(x1, mixed(x2, in2), weight)
+        return self._from_pairs(mixed(self._pairs(x1, x2), in1 * in2), weight)
+
+    @property
+    def _pairs_fit(self) -> bool:
+        out, in1, in2 = self.shape
+        return in1 * in2 <= max(MAX_INTERMEDIATE_PER_ROW, out)
+
+    def _linear(self, x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+        return trained_linear(x, weight, shape) if self.trains else linear(x, weight, shape[0])
+
+    def _pairs(self, x1: Tensor, x2: Tensor) -> Tensor:
+        _, in1, in2 = self.shape
+        return _row_by_row(x1.reshape((-1, in1, 1)), x2.reshape((-1, 1, in2))).reshape((-1, in1 * in2))
+
+    def _from_pairs(self, pairs: Tensor, weight: Tensor) -> Tensor:
+        matrix_shape = (self.shape[0], math.prod(self.shape[1:]))
+        return self._linear(pairs, weight.reshape(matrix_shape), matrix_shape)
+
+    def _through_pairs(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
+        return self._from_pairs(self._pairs(x1, x2), weight)
+
+    def _through_first(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
+        return self._in_pieces(x2, x1, weight.transpose((0, 2, 1)), kept_axis=2)
+
+    def _through_second(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
+        return self._in_pieces(x1, x2, weight, kept_axis=1)
+
+    def _in_pieces(self, kept: Tensor, contracted: Tensor, weight: Tensor, kept_axis: int) -> Tensor:
+        F = operators(weight)
+        out, kept_width, width = self.shape[0], self.shape[kept_axis], self.shape[3 - kept_axis]
+        step = max(1, MAX_INTERMEDIATE_PER_ROW // kept_width)
+        results = []
+        for begin in range(0, out, step):
+            count = min(step, out - begin)
+            piece = weight if count == out else F.slice_axis(weight, axis=0, begin=begin, end=begin + count)
+            partial = self._linear(contracted, piece.reshape((-1, width)), (count * kept_width, width))
+            partial = partial.reshape((-1, count, kept_width))
+            # The first input goes first, because ONNX export takes input shapes in the graph's order.
+            if kept_axis == 1:
+                result = _row_by_row(kept.reshape((-1, 1, kept_width)), partial, begin, transpose_b=True)
+            else:
+                result = _row_by_row(partial, kept.reshape((-1, kept_width, 1)), begin)
+            results.append(result.reshape((-1, count)))
+            if count < out and not needs_gradient(result):
+                result.wait_to_read()  # Or the engine would start every piece at once.
+        return results[0] if len(results) == 1 else F.concat(*results, dim=1)
 
 
-def _through_outer_product(x1: Tensor, x2: Tensor, weight: Tensor, shape: Shape) -> Tensor:
-    out, in1, in2 = shape
-    pairs = operators(x1).batch_dot(x1.reshape((-1, in1, 1)), x2.reshape((-1, 1, in2)))
-    return linear(pairs.reshape((-1, in1 * in2)), weight.reshape((out, in1 * in2)), out)
-
-
-def _through_first(x1: Tensor, x2: Tensor, weight: Tensor, shape: Shape) -> Tensor:
-    out, in1, in2 = shape
-    return _in_pieces(x2, x1, weight.transpose((0, 2, 1)), (out, in2, in1), kept_is_first=False)
-
-
-def _through_second(x1: Tensor, x2: Tensor, weight: Tensor, shape: Shape) -> Tensor:
-    return _in_pieces(x1, x2, weight, shape, kept_is_first=True)
-
-
-def _in_pieces(kept: Tensor, contracted: Tensor, weight: Tensor, shape: Shape, kept_is_first: bool) -> Tensor:
-    F = operators(weight)
-    out, kept_width, contracted_width = shape
-    step = max(1, MAX_INTERMEDIATE_PER_ROW // kept_width)
-    results = []
-    for begin in range(0, out, step):
-        count = min(step, out - begin)
-        piece = weight if count == out else F.slice_axis(weight, axis=0, begin=begin, end=begin + count)
-        partial = linear(contracted, piece.reshape((-1, contracted_width)), count * kept_width)
-        partial = partial.reshape((-1, count, kept_width))
-        # The first input goes first, because ONNX export takes input shapes in the graph's order.
-        if kept_is_first:
-            result = F.batch_dot(kept.reshape((-1, 1, kept_width)), partial, transpose_b=True)
-        else:
-            result = F.batch_dot(partial, kept.reshape((-1, kept_width, 1)))
-        results.append(result.reshape((-1, count)))
-        if count < out and not needs_gradient(result):
-            result.wait_to_read()  # Or the engine would start every piece at once.
-    return results[0] if len(results) == 1 else F.concat(*results, dim=1)
+def _row_by_row(a: Tensor, b: Tensor, piece: int = 0, transpose_b: bool = False) -> Tensor:
+    # Inputs of unequal length meet here first, and MXNet's error then shows this name.
+    return operators(a).batch_dot(a, b, transpose_b=transpose_b, name=f"leading_axes_must_match_{piece}")

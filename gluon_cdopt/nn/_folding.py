@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from .._gluon.parameter import ManifoldParameter
 from .._layout import Rearrangement
-from .._ops import Tensor, legacy, linear, matmul, operators
-from ..manifolds import Grassmann, Manifold, Oblique, SpecialOrthogonal, Sphere, Stiefel
+from .._ops import Tensor, legacy, matmul, operators, trained_linear
+from ..manifolds import Manifold, Oblique, Sphere, Stiefel
+from ..transfers import row_major
 
 # An elementwise pass over one entry takes as long as this many multiply-adds inside a matrix product.
 ELEMENTWISE_COST = 40
@@ -48,14 +49,30 @@ def folded(
         if type(manifold) in (Sphere, Oblique) and rows < width:
             factors = manifold._factors(matrix)  # type: ignore[attr-defined]
             return F.broadcast_mul(product(weight), factors.reshape((1, -1)))
-        if isinstance(manifold, Stiefel) and type(manifold) in (Stiefel, Grassmann, SpecialOrthogonal):
+        if isinstance(manifold, Stiefel) and manifold._is_built_in:
             strategy = _cheapest_for_stiefel(rows, units, width, manifold._by_rows)
             if strategy == "gram":
-                return linear(product(weight), manifold._mixer(matrix), units)
+                return trained_linear(product(weight), manifold._mixer(matrix), (units, units))
             if strategy == "gram-free":
                 raw = product(weight)
-                return 1.5 * raw - 0.5 * linear(matmul(raw, matrix), matrix, units)
+                return F.elemwise_add(
+                    1.5 * raw, trained_linear(matmul(-0.5 * raw, matrix), matrix, (units, width))
+                )
     return product(legacy(param.effective(weight)))
+
+
+def mixer_of_runs(param: ManifoldParameter, weight: Tensor) -> Tensor | None:
+    """The symmetric `M`, if `A` multiplies each run of ``len(weight)`` consecutive entries by it.
+
+    That is what Stiefel does in a tall row-major layout, so a layer can apply `M` to its input instead.
+    """
+    if not param.is_constrained:
+        return None
+    manifold, layout = param.constraint.working_manifold, param.constraint.layout
+    is_stiefel = isinstance(manifold, Stiefel) and manifold._is_built_in and not manifold._by_rows
+    if is_stiefel and isinstance(layout, Rearrangement) and layout == row_major(param.shape):
+        return None if layout.transposed else manifold._mixer(layout.weight_to_var(weight))  # type: ignore[attr-defined]
+    return None
 
 
 def _cheapest_for_stiefel(rows: int, units: int, width: int, by_rows: bool) -> str:

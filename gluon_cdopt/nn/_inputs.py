@@ -10,7 +10,7 @@ from mxnet.ndarray import NDArray
 
 from .._checks import Shape
 from .._gluon.graphs import dtype_of, shape_of
-from .._ops import Tensor, legacy, operators, stop_gradient
+from .._ops import Tensor, first_slice, legacy, operators
 
 # What the cost models assume when a symbol's batch size cannot be inferred.
 TYPICAL_ROWS = 128
@@ -63,7 +63,9 @@ def restore_leading_axes(rows: Tensor, *inputs: Tensor) -> Tensor:
     if isinstance(rows, NDArray):
         return rows.reshape(inputs[0].shape[:-1] + rows.shape[1:])
     F = operators(rows)
-    template = inputs[0] if len(inputs) == 1 else F.concat(*inputs, dim=-1, name="leading_axes_must_match")
-    template = F.expand_dims(stop_gradient(template), 0)
+    template, *others = (first_slice(x, -1) for x in inputs)
+    for other in others:
+        template = F.elemwise_add(template, other, name="leading_axes_must_match")
+    template = F.expand_dims(template, 0)
     axes = {"lhs_begin": 0, "lhs_end": 1, "rhs_begin": 0, "rhs_end": -1}
     return F.squeeze(F.reshape_like(rows, template, name="input_width_must_match", **axes), axis=0)

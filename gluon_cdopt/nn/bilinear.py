@@ -13,13 +13,13 @@ from .. import _checks
 from .._checks import Shape
 from .._gluon.parameter import FoldsConstraint, ManifoldParameter
 from .._layout import Transfer
-from .._ops import Tensor, as_kind, is_numpy_kind, legacy, linear
+from .._ops import Tensor, add_to_rows, as_kind, is_numpy_kind, legacy, linear
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import row_major
 from ._base import ConstrainedLayer
-from ._contraction import contract
-from ._folding import folded
+from ._contraction import BilinearForm
+from ._folding import folded, mixer_of_runs
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
 
 
@@ -108,9 +108,15 @@ class ManifoldBilinear(FoldsConstraint, _TwoInputs):
         first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
         rows = count_rows(first, self.in1_features)
         pair = first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features))
-        y = folded(self.weight, legacy(weight), lambda W: contract(*pair, W, self.weight.shape, rows), rows)
+        # A frozen layer is tuned for inference.
+        form = BilinearForm(self.weight.shape, rows, self.weight.is_constrained or mx.autograd.is_recording())
+        mixer = mixer_of_runs(self.weight, legacy(weight)) if form.can_mix_inputs else None
+        if mixer is None:
+            y = folded(self.weight, legacy(weight), functools.partial(form, *pair), rows)
+        else:
+            y = form.with_mixed_runs(*pair, legacy(weight), mixer)
         if bias is not None:
-            y = F.broadcast_add(y, legacy(bias).reshape((1, -1)))
+            y = add_to_rows(y, legacy(bias), (rows, self.out_features))
         return as_kind(restore_leading_axes(y, first, second), is_numpy_kind(x1))
 
 

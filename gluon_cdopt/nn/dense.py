@@ -5,10 +5,11 @@ from __future__ import annotations
 from types import ModuleType
 
 from mxnet.gluon import nn
+from mxnet.ndarray import NDArray
 
 from .._gluon.blocks import flattens_input
 from .._gluon.parameter import FoldsConstraint
-from .._ops import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
+from .._ops import Tensor, add_to_rows, as_kind, in_current_mode, is_numpy_kind, legacy, trained_linear
 from ..manifolds import Oblique
 from ._base import StockTwin
 from ._folding import folded, manifold_of_rows
@@ -41,15 +42,13 @@ class ManifoldDense(FoldsConstraint, StockTwin, nn.Dense):
         if not (self.weight.is_constrained and self.weight.has_shape):
             return super().hybrid_forward(F, in_current_mode(inputs), self.weight.effective(weight), bias)
         units, width = self.weight.shape
-        flatten = flattens_input(self)
-
-        def product(matrix: Tensor) -> Tensor:
-            y = F.FullyConnected(inputs, matrix, no_bias=True, num_hidden=units, flatten=flatten)
-            return y if flatten else y.reshape((-1, units))
-
-        y = folded(self.weight, legacy(weight), product, count_rows(inputs, width))
+        flatten, rows = flattens_input(self), count_rows(inputs, width)
+        if isinstance(inputs, NDArray) and not flatten and inputs.shape[-1] != width:
+            raise ValueError(f"{self.name} has in_units={width}, but its input has shape {inputs.shape}")
+        samples = F.flatten(inputs) if flatten else inputs.reshape((-1, width))
+        y = folded(self.weight, legacy(weight), lambda W: trained_linear(samples, W, (units, width)), rows)
         if bias is not None:
-            y = F.broadcast_add(y, legacy(bias).reshape((1, -1)))
+            y = add_to_rows(y, legacy(bias), (rows, units))
         y = as_kind(y if flatten else restore_leading_axes(y, inputs), is_numpy_kind(x))
         return y if self.act is None else self.act(y)
 

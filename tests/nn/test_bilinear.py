@@ -22,12 +22,15 @@ def test_any_leading_axes_on_one_block(mode, hybrid):
 
 # Shapes that favour each order of contraction, in one piece and in several, and each place for A.
 SHAPES = [(9, 3, 8, 2), (9, 8, 3, 2), (9, 2, 3, 12), (1, 9, 7, 5), (3, 130, 140, 70), (300, 140, 60, 150)]
+SHAPES += [(5, 4, 6, 8), (5, 32, 32, 128), (5, 32, 64, 32)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("manifold_class", [Sphere, Oblique, Stiefel])
 @pytest.mark.parametrize("per_output", [False, True])
-def test_every_fast_path_equals_the_plain_formula(shape, manifold_class, per_output, hybrid):
+def test_every_fast_path_equals_the_plain_formula(
+    shape, manifold_class, per_output, hybrid, either_processor
+):
     batch, in1, in2, out = shape
     transfer, effective = (
         (transfers.per_output, effective_rows) if per_output else (None, effective_row_major)
@@ -43,9 +46,12 @@ def test_every_fast_path_equals_the_plain_formula(shape, manifold_class, per_out
             "nki,ni->nk", np.tensordot(numpy(x2), effective(manifold_class, weight), (1, 2)), numpy(x1)
         )
 
+    x2.attach_grad()
     with mx.autograd.record():
         output = layer(x1, x2)
     output.backward(head)
+    partial = np.tensordot(numpy(x1), effective(manifold_class, numpy(layer.weight)), (1, 1))
+    assert_close(x2.grad, np.einsum("nk,nkj->nj", numpy(head), partial), 1e-10)
     for result in output, layer(x1, x2):
         assert_close(result, plain(numpy(layer.weight)), 1e-10)
     assert_gradient(layer.weight.grad(), lambda w: np.vdot(numpy(head), plain(w)), numpy(layer.weight), 1e-7)

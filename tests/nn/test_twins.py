@@ -54,15 +54,17 @@ def test_every_manifold_defers_casts_moves_and_exports(cls, units, args, mode, t
         assert_close(load_export(tmp_path)(x.copyto(mx.cpu())), expected, tolerance)
 
 
-@pytest.mark.parametrize(
-    "shape", [(2, 200, 150), (2, 150, 200), (400, 60, 8), (400, 8, 60), (40, 900, 30)], ids=str
-)
+DENSE_SHAPES = [(2, 200, 150), (2, 150, 200), (400, 60, 8), (400, 8, 60), (40, 1024, 30), (2, 150, 1024)]
+
+
+@pytest.mark.parametrize("shape", DENSE_SHAPES, ids=str)
 @pytest.mark.parametrize("cls", [m.Sphere, m.Oblique, m.Stiefel])
 @pytest.mark.parametrize("flatten", [True, False])
-def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid):
+def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid, either_processor):
     batch, width, units = shape
     layer = gc.ManifoldDense(units, flatten=flatten, in_units=width, dtype="float64", manifold_class=cls)
     nudge(ready(layer, hybrid).weight)
+    layer.bias.set_data(normal(units, dtype="float64"))
     x = normal(*((batch,) if flatten else (2, batch // 2)), width, dtype="float64")
     with mx.autograd.record():
         output = layer(x)
@@ -70,10 +72,21 @@ def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hyb
     output.backward(array(head, "float64"))
 
     def plain(weight):
-        return numpy(x) @ effective_rows(cls, weight).T
+        return numpy(x) @ effective_rows(cls, weight).T + numpy(layer.bias)
 
     assert_close(output, plain(numpy(layer.weight)), 1e-10)
     assert_gradient(layer.weight.grad(), lambda w: np.vdot(head, plain(w)), numpy(layer.weight), 1e-7)
+    assert_close(layer.bias.grad(), head.reshape(-1, units).sum(axis=0), 1e-10)
+
+
+@pytest.mark.parametrize("width", [6, 1024])
+@pytest.mark.parametrize("flatten", [True, False])
+def test_a_dense_layer_refuses_a_multiple_of_its_width(width, flatten, hybrid, either_processor):
+    net = ready(sequential(gc.ManifoldDense(3, flatten=flatten, manifold_class=m.Stiefel)), hybrid)
+    net(normal(4, width))
+    for shape in (4, 2 * width), (4, 2, width if flatten else width // 2):
+        with pytest.raises((ValueError, mx.MXNetError)):
+            net(normal(*shape)).asnumpy()
 
 
 def test_a_deferred_shape_with_no_feasible_point_is_refused_every_time(hybrid):
