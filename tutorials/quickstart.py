@@ -7,6 +7,7 @@ a `ManifoldBilinear`. Run it with `make demo`, or anywhere that gluon_cdopt[tuto
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -106,6 +107,7 @@ def main() -> None:
 
     prefix = options.output / "digits"
     frozen.export(str(prefix))
+    warnings.filterwarnings("ignore", "Cannot decide type")  # MXNet says so of every graph's inputs.
     reloaded = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data0", "data1"], f"{prefix}-0000.params")
     difference = (reloaded(top, bottom) - scores).abs().max().asscalar()
     print(f"Largest difference between the frozen and the reloaded outputs: {difference:.1e}")

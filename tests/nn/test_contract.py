@@ -21,6 +21,7 @@ from tests.support import (
     nudge,
     numpy,
     ready,
+    run_python,
     snapshot,
 )
 
@@ -212,6 +213,35 @@ def test_exports_agree_with_the_network(case, mode, tmp_path):
         output = model(*inputs)
         model.export(str(tmp_path / "net"))
         assert_close(load_export(tmp_path, len(inputs))(*inputs), output, 1e-6)
+
+
+RUN_EXPORTS = """
+import sys
+from pathlib import Path
+sys.modules["gluon_cdopt"] = None  # Importing it now fails.
+import numpy
+vars(numpy).setdefault("bool", bool)  # MXNet needs this on Python 3.12.
+import mxnet as mx
+for folder in Path(sys.argv[1]).iterdir():
+    inputs = mx.nd.load(f"{folder}/inputs")
+    names = ["data"] if len(inputs) == 1 else ["data0", "data1"]
+    net = mx.gluon.SymbolBlock.imports(f"{folder}/net-symbol.json", names, f"{folder}/net-0000.params")
+    numpy.save(f"{folder}/output.npy", net(*inputs).asnumpy())
+"""
+
+
+def test_every_frozen_export_runs_without_this_package(tmp_path):
+    expected = {}
+    for index, case in enumerate(CASES):
+        folder, inputs = tmp_path / str(index), case.inputs()
+        folder.mkdir()
+        frozen = freeze(drifted(case, True, inputs), tolerance=0.5)
+        expected[folder] = frozen(*inputs)
+        frozen.export(str(folder / "net"))
+        mx.nd.save(str(folder / "inputs"), list(inputs))
+    run_python("-c", RUN_EXPORTS, tmp_path)
+    for folder, output in expected.items():
+        assert_close(np.load(folder / "output.npy"), output, 1e-6)
 
 
 @over(WEIGHTED)
