@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -62,6 +63,7 @@ def _serve(entry: Entry, threads: int, pipe: Connection) -> None:
     pipe.recv()
     empty = megabytes()
     workload = getattr(module, entry.builder)(**entry.arguments)
+    gc.collect()
     built = megabytes()
     Path("/proc/self/clear_refs").write_text("5")
     for _ in range(WARM_UP_STEPS):

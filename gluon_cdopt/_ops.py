@@ -160,7 +160,7 @@ def gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """The sum of ``a * b``, with shape ``(1, 1)``."""
-    return linear(a.reshape((1, -1)), b.reshape((1, -1)), 1)
+    return operators(a).dot(a.reshape((-1,)), b.reshape((-1,))).reshape((1, 1))
 
 
 def identity_like(square: Tensor, scale: float = 1.0) -> Tensor:
@@ -179,14 +179,16 @@ def _ones_across(matrix: Tensor, axis: int) -> Tensor:
 
 
 def squared_norms(x: Tensor, rows: int = 1) -> Tensor:
-    """The squared norm of each of `rows` equal runs of `x`, with shape ``(rows, 1)``."""
-    matrix = x.reshape((rows, -1))
+    """The squared norm of each of `rows` equal runs of `x`, with shape ``(rows, 1)``.
+
+    In float32, rounding passes 1e-5 of the result once a run has millions of entries.
+    """
     if rows > 1:
+        matrix = x.reshape((rows, -1))
         return linear(_ones_across(matrix, 0), operators(x).square(matrix), rows).reshape((rows, 1))
-    if not needs_gradient(x):
-        return linear(matrix, matrix, 1)
-    half = linear(matrix, stop_gradient(matrix), 1)
-    return half + gradient_only(half)
+    vector = x.reshape((-1,))
+    half = operators(x).dot(vector, stop_gradient(vector)).reshape((1, 1))
+    return half + gradient_only(half) if needs_gradient(x) else half
 
 
 def scale_rows(x: Tensor, factors: Tensor, shape: Shape, rows: int) -> Tensor:

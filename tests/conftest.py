@@ -23,7 +23,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
-def either_processor(request, monkeypatch):
-    """The cost model picks its matrix library by processor; both choices run on any."""
-    monkeypatch.setattr(_ops, "HAS_AVX512", request.param)
+@pytest.fixture
+def without_avx512(monkeypatch):
+    """Makes widths such as 1024 take the second matrix library, on any processor."""
+    monkeypatch.setattr(_ops, "HAS_AVX512", False)

@@ -19,14 +19,20 @@ class UnitBlocks(Manifold):
     _residual_shape: tuple[int, ...] = (1,)
 
     def C(self, X: Tensor) -> Tensor:
-        return (squared_norms(X, self._blocks) - 1).reshape(self._residual_shape)
+        return (self._squares(X) - 1).reshape(self._residual_shape)
 
     def A(self, X: Tensor) -> Tensor:
         return scale_rows(X, self._factors(X), self.var_shape, self._blocks)
 
+    def _squares(self, X: Tensor) -> Tensor:
+        longest_accurate_product = 2**21 if self._blocks == 1 else 2**18
+        if math.prod(self.var_shape) <= self._blocks * longest_accurate_product:
+            return squared_norms(X, self._blocks)
+        return X.reshape((self._blocks, -1)).square().sum(axis=1, keepdims=True)  # Slow, but compensated.
+
     def _factors(self, X: Tensor) -> Tensor:
         """What `A` multiplies each block by, with shape ``(blocks, 1)``."""
-        return 2 / (1 + squared_norms(X, self._blocks))
+        return 2 / (1 + self._squares(X))
 
     def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         blocks = values.reshape(self._blocks, -1)
@@ -37,7 +43,7 @@ class UnitBlocks(Manifold):
         return (blocks / np.linalg.norm(blocks, axis=1, keepdims=True)).reshape(values.shape)
 
     def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        squares = squared_norms(X, self._blocks)
+        squares = self._squares(X)
         values = squares.asnumpy().astype(np.float64)
         rounding = 8 * np.finfo(X.dtype).eps * math.sqrt(self._blocks)
         if rounding > tolerance / 2 or not ((values > 1e-6) & (values < 1e6)).all():

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import mxnet as mx
+
 from .._checks import Shape
+from .._gluon.parameter import ManifoldParameter
 from .._ops import Tensor, linear, needs_gradient, operators, trained_linear
 
 # Entries of the intermediate that one input row may hold at a time; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
+
+
+def is_trained(weight: ManifoldParameter) -> bool:
+    """Whether to plan for a backward pass. A graph is traced once, and a frozen one is for inference."""
+    return weight.is_constrained or mx.autograd.is_recording()
 
 
 @dataclass(frozen=True)
@@ -18,7 +27,7 @@ class BilinearForm:
 
     shape: Shape
     rows: int
-    trains: bool = False
+    trains: bool
 
     def __call__(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
         out, in1, in2 = self.shape
@@ -75,14 +84,24 @@ class BilinearForm:
     def _through_second(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
         return self._in_pieces(x1, x2, weight, kept_axis=1)
 
+    def _pieces(self, weight: Tensor, step: int) -> Iterable[Tensor]:
+        F, out = operators(weight), self.shape[0]
+        if step >= out:
+            return [weight]
+        if self.trains:  # Each slice's gradient would be as large as the weight.
+            return F.split_v2(weight, tuple(range(step, out, step)), axis=0)
+        # Unlike the split, slices convert to ONNX.
+        return (F.slice_axis(weight, axis=0, begin=i, end=min(i + step, out)) for i in range(0, out, step))
+
     def _in_pieces(self, kept: Tensor, contracted: Tensor, weight: Tensor, kept_axis: int) -> Tensor:
         F = operators(weight)
         out, kept_width, width = self.shape[0], self.shape[kept_axis], self.shape[3 - kept_axis]
-        step = max(1, MAX_INTERMEDIATE_PER_ROW // kept_width)
+        # A graph keeps two pieces' intermediates alive at a time.
+        fits = out * kept_width <= MAX_INTERMEDIATE_PER_ROW
+        step = out if fits else max(1, MAX_INTERMEDIATE_PER_ROW // 2 // kept_width)
         results = []
-        for begin in range(0, out, step):
+        for begin, piece in zip(range(0, out, step), self._pieces(weight, step)):
             count = min(step, out - begin)
-            piece = weight if count == out else F.slice_axis(weight, axis=0, begin=begin, end=begin + count)
             partial = self._linear(contracted, piece.reshape((-1, width)), (count * kept_width, width))
             partial = partial.reshape((-1, count, kept_width))
             # The first input goes first, because ONNX export takes input shapes in the graph's order.

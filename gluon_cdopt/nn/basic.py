@@ -19,7 +19,7 @@ from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import per_output
 from ._base import ConstrainedLayer
-from ._contraction import BilinearForm
+from ._contraction import BilinearForm, is_trained
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
 
 
@@ -153,7 +153,7 @@ class TensorReduction(_OneInput):
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
         inputs, n = floating(x, self.weight.dtype), self.in_units
         rows = inputs.reshape((-1, n))
-        form = BilinearForm((self.units, n, n), count_rows(inputs, n))
+        form = BilinearForm((self.units, n, n), count_rows(inputs, n), is_trained(self.weight))
         y = form(rows, rows, legacy(weight).transpose((2, 0, 1)))
         return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))
 

@@ -18,7 +18,7 @@ from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import row_major
 from ._base import ConstrainedLayer
-from ._contraction import BilinearForm
+from ._contraction import BilinearForm, is_trained
 from ._folding import folded, mixer_of_runs
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
 
@@ -108,8 +108,7 @@ class ManifoldBilinear(FoldsConstraint, _TwoInputs):
         first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
         rows = count_rows(first, self.in1_features)
         pair = first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features))
-        # A frozen layer is tuned for inference.
-        form = BilinearForm(self.weight.shape, rows, self.weight.is_constrained or mx.autograd.is_recording())
+        form = BilinearForm(self.weight.shape, rows, is_trained(self.weight))
         mixer = mixer_of_runs(self.weight, legacy(weight)) if form.can_mix_inputs else None
         if mixer is None:
             y = folded(self.weight, legacy(weight), functools.partial(form, *pair), rows)

@@ -82,3 +82,10 @@ def test_constants_are_validated(cls, constant, cause):
 def test_lists_and_integer_arrays_are_points(mode):
     for point in [3, 4], np.array([3, 4]), array([3, 4], "int32"):
         assert_close(m.Sphere(2).project(point), [0.6, 0.8])
+
+
+@pytest.mark.parametrize("shape", [(1, 2**21), (1, 2**24), (2, 2**18), (2, 2**22)], ids=str)
+def test_a_norm_over_millions_of_entries_is_accurate_in_float32(shape):
+    manifold = (m.Sphere if shape[0] == 1 else m.Oblique)(shape)
+    X = manifold.project(np.random.uniform(-1, 1, shape).astype("float32"))
+    assert np.abs(manifold.C(X)).max() <= 1e-5

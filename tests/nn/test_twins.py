@@ -60,7 +60,7 @@ DENSE_SHAPES = [(2, 200, 150), (2, 150, 200), (400, 60, 8), (400, 8, 60), (40, 1
 @pytest.mark.parametrize("shape", DENSE_SHAPES, ids=str)
 @pytest.mark.parametrize("cls", [m.Sphere, m.Oblique, m.Stiefel])
 @pytest.mark.parametrize("flatten", [True, False])
-def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid, either_processor):
+def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid, without_avx512):
     batch, width, units = shape
     layer = gc.ManifoldDense(units, flatten=flatten, in_units=width, dtype="float64", manifold_class=cls)
     nudge(ready(layer, hybrid).weight)
@@ -81,7 +81,7 @@ def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hyb
 
 @pytest.mark.parametrize("width", [6, 1024])
 @pytest.mark.parametrize("flatten", [True, False])
-def test_a_dense_layer_refuses_a_multiple_of_its_width(width, flatten, hybrid, either_processor):
+def test_a_dense_layer_refuses_a_multiple_of_its_width(width, flatten, hybrid, without_avx512):
     net = ready(sequential(gc.ManifoldDense(3, flatten=flatten, manifold_class=m.Stiefel)), hybrid)
     net(normal(4, width))
     for shape in (4, 2 * width), (4, 2, width if flatten else width // 2):

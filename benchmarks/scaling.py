@@ -1,0 +1,162 @@
+"""Memory and growth: a large bilinear layer, ten times the batch and the width, and a long run."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+from typing import Any, NamedTuple
+
+import gluon_cdopt as gc
+from benchmarks import gluon_workloads
+from benchmarks.gluon_workloads import batch, compiled, differentiating
+from benchmarks.harness import Entry, Measurement, Workload, compare, megabytes, use_threads
+from benchmarks.tables import markdown
+
+import mxnet as mx
+from tqdm import tqdm
+
+Shape = tuple[int, ...]
+STEPS_IN_SEQUENCE = 10
+
+
+class Growth(NamedTuple):
+    """A base size, and the powers of the width that the arithmetic and the stored numbers grow with."""
+
+    rows: int
+    width: int
+    arithmetic_power: int
+    storage_power: int
+
+
+# The width is that of the inputs and of the outputs, except for a three-way weight, which has 16 outputs.
+LAYERS = {
+    "CenteredLayer": Growth(512, 512, 1, 1),
+    "HalfFourier": Growth(256, 256, 2, 2),
+    "MyDense": Growth(256, 192, 3, 2),
+    "ManifoldDense": Growth(256, 192, 3, 2),
+    "ManifoldEmbedding": Growth(4096, 48, 2, 2),
+    "ManifoldBilinear": Growth(512, 48, 2, 2),
+    "ManifoldBiaffine": Growth(64, 48, 2, 2),
+    "TensorReduction": Growth(512, 48, 2, 2),
+    **{f"ManifoldConv{d}D{kind}": Growth(32, 24, 3, 2) for kind in ("", "Transpose") for d in (1, 2, 3)},
+    **{
+        f"Manifold{name}{kind}": Growth(64, 64, 3, 2)
+        for kind in ("", "Cell")
+        for name in ("RNN", "LSTM", "GRU")
+    },
+}
+
+
+def _layer_and_inputs(name: str, rows: int, width: int) -> tuple[Any, list[Any]]:
+    cls, stiefel = getattr(gc, name), {"manifold_class": gc.manifolds.Stiefel}
+    if name in ("CenteredLayer", "HalfFourier"):
+        return cls(width) if name == "HalfFourier" else cls(), [batch(rows, width)]
+    if name == "ManifoldEmbedding":
+        return cls(5000, width, **stiefel), [mx.nd.arange(rows) % 5000]
+    if name in ("ManifoldBilinear", "ManifoldBiaffine"):
+        leading = (rows,) if name == "ManifoldBilinear" else (rows, STEPS_IN_SEQUENCE)
+        return cls(width, width, 16, **stiefel), [batch(*leading, width), batch(*leading, width)]
+    if "Conv" in name:
+        image = {"1": (64,), "2": (8, 8), "3": (4, 4, 4)}[name[len("ManifoldConv")]]
+        return cls(width, 3, padding=1, **stiefel), [batch(rows, width, *image)]
+    if name.endswith("Cell"):
+        cell = cls(width, **stiefel)
+        return cell, [batch(rows, width), [batch(rows, width) for _ in cell.state_info()]]
+    if name in ("ManifoldRNN", "ManifoldLSTM", "ManifoldGRU"):
+        return cls(width, **stiefel), [batch(STEPS_IN_SEQUENCE, rows, width)]
+    return cls(16 if name == "TensorReduction" else width, in_units=width, **stiefel), [batch(rows, width)]
+
+
+def any_layer(name: str, rows: int, width: int) -> Workload:
+    layer, inputs = _layer_and_inputs(name, rows, width)
+    layer.initialize()
+    if name != "ManifoldEmbedding":
+        inputs[0].attach_grad()
+    compiled(layer)
+    return differentiating((lambda *x: layer(*x)[0]) if name.endswith("Cell") else layer, *inputs)._replace(
+        violation=lambda: None
+    )
+
+
+def large_bilinear(manifold: str, hybrid: bool) -> Workload:
+    layer = gc.ManifoldBilinear(256, 256, 256, manifold_class=getattr(gc.manifolds, manifold))
+    layer.initialize()
+    inputs = batch(4096, 256), batch(4096, 256)
+    mx.nd.waitall()
+    return gluon_workloads.running(compiled(layer) if hybrid else layer, *inputs)
+
+
+def _measure(module: str, builder: str, *cases: dict[str, Any]) -> list[Measurement]:
+    entries = {str(case): Entry(module, builder, case) for case in cases}
+    results = list(compare(entries, threads=1, time_limit=300, seconds_per_round=0.1).values())
+    assert None not in results, f"a case of {builder} timed out"
+    return [result for result in results if result]
+
+
+def inference_memory() -> str:
+    lines = []
+    for manifold in "Euclidean", "Sphere", "Stiefel":
+        cases = ({"manifold": manifold, "hybrid": hybrid} for hybrid in (False, True))
+        results = [_measure("scaling", "large_bilinear", case)[0] for case in cases]
+        lines.append([manifold, *(f"{result.working_megabytes:.0f}" for result in results)])
+    return markdown(["manifold", "eager, MB above the model", "hybridized"], lines)
+
+
+def bilinear_training_floats(rows: int, in1: int, in2: int, out: int) -> int:
+    """The bound that docs/performance.md states."""
+    intermediate = rows * min(out * in1, out * in2, in1 * in2)
+    return 8 * out * in1 * in2 + 3 * intermediate + 6 * rows * (in1 + in2 + out)
+
+
+def training_memory() -> str:
+    lines = []
+    for shape in (2048, 128, 128, 64), (1024, 256, 256, 256), (64, 256, 256, 256), (2048, 64, 64, 512):
+        (result,) = _measure("gluon_workloads", "bilinear", {"shape": shape, "manifold": "Sphere"})
+        predicted = 4 * bilinear_training_floats(*shape) / 1e6
+        lines.append([", ".join(map(str, shape)), f"{predicted:.0f}", f"{result.peak_megabytes:.0f}"])
+    return markdown(["batch, in1, in2, out", "formula, MB", "measured, MB"], lines)
+
+
+def growth() -> str:
+    lines = []
+    for name, (rows, width, arithmetic_power, storage_power) in tqdm(LAYERS.items(), unit="layer"):
+        sizes = (rows, width), (10 * rows, width), (rows, 10 * width)
+        base, *larger = _measure(
+            "scaling", "any_layer", *({"name": name, "rows": r, "width": w} for r, w in sizes)
+        )
+        times = [result.milliseconds / base.milliseconds for result in larger]
+        memories = [result.peak_megabytes / base.peak_megabytes for result in larger]
+        limits = 10, 10, 10**arithmetic_power, 10**storage_power
+        ratios = times[0], memories[0], times[1], memories[1]
+        lines.append([name, *(f"{ratio:.1f} ({limit})" for ratio, limit in zip(ratios, limits))])
+    return markdown(["layer", "10x batch: time", "memory", "10x width: time", "memory"], lines)
+
+
+def _memory_over_a_long_run(penalty: bool) -> list[float]:
+    workload = gluon_workloads.training("dense", (32, 256, 160), "Stiefel", "adam", penalty)
+    readings = []
+    for steps in 1000, 10_000:
+        for _ in range(steps):
+            workload.step()
+        readings.append(megabytes())
+    return readings
+
+
+def leaks() -> str:
+    use_threads(1)
+    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
+        readings = pool.map(_memory_over_a_long_run, [False, True])
+    lines = [
+        [name, *(f"{value:.1f}" for value in pair)]
+        for name, pair in zip(["ManifoldTrainer", "penalty"], readings)
+    ]
+    return markdown(["training", "MB after 1,000 steps", "MB after 10,000 more"], lines)
+
+
+PARTS = {part.__name__: part for part in (inference_memory, training_memory, growth, leaks)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    for name in parser.parse_args().parts:
+        print(PARTS[name](), end="\n\n", flush=True)
