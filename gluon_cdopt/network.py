@@ -205,14 +205,12 @@ def _projected(name: str, param: ManifoldParameter, tolerance: float) -> NDArray
             if moved <= tolerance:
                 return projected
             cause = f"projecting would move it by {moved:.3g} of its norm, above tolerance={tolerance:g}"
+            remedy = "Train on with ManifoldTrainer or a larger penalty_param, or raise the tolerance"
         except InfeasibleWeightError as error:
-            cause = str(error)
+            cause, remedy = str(error), "Go back to an earlier checkpoint, and train with ManifoldTrainer"
     violation = constraint.violation(weight)
-    raise InfeasibleWeightError(
-        f"{name} has drifted off {constraint!r} (||C|| = {violation:.3g}): {cause}. "
-        "Train on with ManifoldTrainer or a larger penalty_param, or raise the tolerance to accept this",
-        violation,
-    )
+    message = f"{name} has drifted off {constraint!r} (||C|| = {violation:.3g}): {cause}. {remedy}"
+    raise InfeasibleWeightError(message, violation)
 
 
 def freeze(net: Block, tolerance: float = 1e-2) -> Block:

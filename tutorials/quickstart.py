@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -52,7 +53,7 @@ def load_halves() -> tuple[list[NDArray], list[NDArray]]:
     return [mx.nd.array(part) for part in parts[::2]], [mx.nd.array(part) for part in parts[1::2]]
 
 
-def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[dict]]:
+def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[Mapping]]:
     """The loss and the feasibility report after each step."""
     steps = EPOCHS * (len(examples[0]) // BATCH_SIZE)
     schedule = mx.lr_scheduler.CosineScheduler(steps, base_lr=0.01)
@@ -75,7 +76,7 @@ def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[l
     return losses, reports
 
 
-def save_figure(losses: list[float], reports: list[dict], path: Path) -> None:
+def save_figure(losses: list[float], reports: list[Mapping], path: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     left.semilogy(losses, linewidth=0.8)
     left.set(title="Training loss", xlabel="step", ylabel="cross-entropy")
