@@ -29,6 +29,8 @@ HAS_AVX512 = importlib.import_module("numpy.core._multiarray_umath").__cpu_featu
 FLOATS_PER_PAGE = 1024
 # Below this many entries, the overhead of extra operators costs more than a slow reduction.
 SMALL_ARRAY = 8192
+# From this many multiply-adds for each entry of a matrix, transposing it to reach MKLDNN pays.
+MIN_USES_TO_TRANSPOSE = 64
 
 
 def operators(X: Tensor) -> ModuleType:
@@ -129,22 +131,34 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
     return operators(a).linalg.gemm2(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
-def linear(x: Tensor, weight: Tensor, units: int) -> Tensor:
+def linear(x: Tensor, weight: Tensor, units: int, flatten: bool = False) -> Tensor:
     """``x @ weight.T`` for a `weight` with `units` rows: the one product that goes through MKLDNN."""
-    return operators(x).FullyConnected(x, weight, no_bias=True, num_hidden=units, flatten=False)
+    return operators(x).FullyConnected(x, weight, no_bias=True, num_hidden=units, flatten=flatten)
 
 
-def trained_linear(x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+def trained_linear(x: Tensor, weight: Tensor, shape: Shape, flatten: bool = False) -> Tensor:
     """`linear` for a `weight` of `shape`, by the library that is faster once the backward pass counts."""
     # Without AVX-512, MKLDNN's backward products do not repack their operands, and take twice
     # as long as OpenBLAS's when the rows lie whole pages apart.
     if needs_gradient(x) and not HAS_AVX512 and any(length % FLOATS_PER_PAGE == 0 for length in shape):
-        return operators(x).dot(x, weight, transpose_b=True)
-    return linear(x, weight, shape[0])
+        return operators(x).dot(x.flatten() if flatten else x, weight, transpose_b=True)
+    return linear(x, weight, shape[0], flatten)
+
+
+def _transposing_pays(uses: int) -> bool:
+    # With AVX-512, MKLDNN is twice as fast as MXNet's OpenBLAS, and five times on Xeons newer than it.
+    return HAS_AVX512 and uses >= MIN_USES_TO_TRANSPOSE
+
+
+def times(x: Tensor, matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """``x @ matrix`` for two matrices, whose product has about `rows` rows and exactly `columns` columns."""
+    return linear(x, matrix.transpose((1, 0)), columns) if _transposing_pays(rows) else matmul(x, matrix)
 
 
 def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
     """The value of `gram`, with the gradient of its first factor alone."""
+    if len(shape) == 2 and not of_rows and _transposing_pays(shape[1]):
+        x, shape, of_rows = x.transpose((1, 0)), shape[::-1], True
     other = stop_gradient(x)
     if len(shape) > 2:
         return matmul(x, other, transpose_a=not of_rows, transpose_b=of_rows)

@@ -23,7 +23,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture
-def without_avx512(monkeypatch):
-    """Makes widths such as 1024 take the second matrix library, on any processor."""
-    monkeypatch.setattr(_ops, "HAS_AVX512", False)
+@pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
+def processor(request, monkeypatch):
+    """The choice between MXNet's two matrix libraries depends on this; test both ways on any machine."""
+    monkeypatch.setattr(_ops, "HAS_AVX512", request.param)

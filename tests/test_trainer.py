@@ -154,7 +154,7 @@ def test_stale_gradients_are_refused_or_ignored_as_in_stock_gluon():
 @pytest.mark.parametrize("scale", [1e-4, 0.5, np.sqrt(3), 2, 1e4])
 @pytest.mark.parametrize(("cls", "units"), [(Sphere, 4), (Oblique, 4), (Stiefel, 4), (Stiefel, PROBED)])
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_far_start_is_repaired(scale, cls, units, when):
+def test_a_far_start_is_repaired(scale, cls, units, when, processor):
     layer = ready(ManifoldDense(units, in_units=PROBED + 10, manifold_class=cls))
     start, make = (
         numpy(layer.weight),

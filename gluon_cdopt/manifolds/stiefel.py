@@ -22,6 +22,7 @@ from .._ops import (
     linear,
     matmul,
     norm,
+    times,
 )
 from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
 from .base import MAX_RESTORING_PASSES, Manifold
@@ -72,7 +73,9 @@ class Stiefel(GramManifold):
         return gram(X, self.var_shape, self._by_rows)
 
     def _mix(self, X: Tensor, mixer: Tensor) -> Tensor:
-        return matmul(mixer, X) if self._by_rows else self._times_transpose(X, mixer, self._p)
+        if not self._by_rows:
+            return self._times_transpose(X, mixer, self._p)
+        return times(mixer, X, self._p, self._n) if len(self.var_shape) == 2 else matmul(mixer, X)
 
     def _times_transpose(self, a: Tensor, b: Tensor, rows_of_b: int) -> Tensor:
         return linear(a, b, rows_of_b) if len(self.var_shape) == 2 else matmul(a, b, transpose_b=True)

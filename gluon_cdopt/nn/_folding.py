@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from .._gluon.parameter import ManifoldParameter
 from .._layout import Rearrangement
-from .._ops import Tensor, legacy, matmul, operators, trained_linear
+from .._ops import Tensor, legacy, operators, times, trained_linear
 from ..manifolds import Manifold, Oblique, Sphere, Stiefel
 from ..transfers import row_major
 
@@ -55,9 +55,8 @@ def folded(
                 return trained_linear(product(weight), manifold._mixer(matrix), (units, units))
             if strategy == "gram-free":
                 raw = product(weight)
-                return F.elemwise_add(
-                    1.5 * raw, trained_linear(matmul(-0.5 * raw, matrix), matrix, (units, width))
-                )
+                back = times(-0.5 * raw, matrix, rows, width)
+                return F.elemwise_add(1.5 * raw, trained_linear(back, matrix, (units, width)))
     return product(legacy(param.effective(weight)))
 
 

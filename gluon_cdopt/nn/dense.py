@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 
 from mxnet.gluon import nn
@@ -45,8 +46,9 @@ class ManifoldDense(FoldsConstraint, StockTwin, nn.Dense):
         flatten, rows = flattens_input(self), count_rows(inputs, width)
         if isinstance(inputs, NDArray) and not flatten and inputs.shape[-1] != width:
             raise ValueError(f"{self.name} has in_units={width}, but its input has shape {inputs.shape}")
-        samples = F.flatten(inputs) if flatten else inputs.reshape((-1, width))
-        y = folded(self.weight, legacy(weight), lambda W: trained_linear(samples, W, (units, width)), rows)
+        samples = inputs if flatten else inputs.reshape((-1, width))
+        product = functools.partial(trained_linear, samples, shape=(units, width), flatten=flatten)
+        y = folded(self.weight, legacy(weight), product, rows)
         if bias is not None:
             y = add_to_rows(y, legacy(bias), (rows, units))
         y = as_kind(y if flatten else restore_leading_axes(y, inputs), is_numpy_kind(x))

@@ -28,7 +28,7 @@ SHAPES += [(5, 4, 6, 8), (5, 32, 32, 128), (5, 32, 64, 32)]
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("manifold_class", [Sphere, Oblique, Stiefel])
 @pytest.mark.parametrize("per_output", [False, True])
-def test_every_fast_path_equals_the_plain_formula(shape, manifold_class, per_output, hybrid, without_avx512):
+def test_every_fast_path_equals_the_plain_formula(shape, manifold_class, per_output, hybrid, processor):
     batch, in1, in2, out = shape
     transfer, effective = (
         (transfers.per_output, effective_rows) if per_output else (None, effective_row_major)

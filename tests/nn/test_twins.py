@@ -55,12 +55,13 @@ def test_every_manifold_defers_casts_moves_and_exports(cls, units, args, mode, t
 
 
 DENSE_SHAPES = [(2, 200, 150), (2, 150, 200), (400, 60, 8), (400, 8, 60), (40, 1024, 30), (2, 150, 1024)]
+DENSE_SHAPES += [(64, 200, 150), (400, 100, 70), (400, 70, 100)]
 
 
 @pytest.mark.parametrize("shape", DENSE_SHAPES, ids=str)
 @pytest.mark.parametrize("cls", [m.Sphere, m.Oblique, m.Stiefel])
 @pytest.mark.parametrize("flatten", [True, False])
-def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid, without_avx512):
+def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hybrid, processor):
     batch, width, units = shape
     layer = gc.ManifoldDense(units, flatten=flatten, in_units=width, dtype="float64", manifold_class=cls)
     nudge(ready(layer, hybrid).weight)
@@ -81,7 +82,7 @@ def test_every_dense_fast_path_equals_the_plain_formula(shape, cls, flatten, hyb
 
 @pytest.mark.parametrize("width", [6, 1024])
 @pytest.mark.parametrize("flatten", [True, False])
-def test_a_dense_layer_refuses_a_multiple_of_its_width(width, flatten, hybrid, without_avx512):
+def test_a_dense_layer_refuses_a_multiple_of_its_width(width, flatten, hybrid, processor):
     net = ready(sequential(gc.ManifoldDense(3, flatten=flatten, manifold_class=m.Stiefel)), hybrid)
     net(normal(4, width))
     for shape in (4, 2 * width), (4, 2, width if flatten else width // 2):
