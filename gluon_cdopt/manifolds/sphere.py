@@ -8,8 +8,30 @@ from typing import Any
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from .._ops import Tensor, operators, scale_rows, squared_norms
+from .._ops import (
+    Tensor,
+    gradient_only,
+    inner,
+    needs_gradient,
+    operators,
+    scale_rows,
+    squared_norms,
+    stop_gradient,
+)
 from .base import DegeneratePoint, Manifold
+
+# Up to these lengths, a float32 product gives a squared norm to 1e-5 on every BLAS kernel tried.
+LONGEST_ACCURATE_VECTOR = 2**20
+LONGEST_ACCURATE_ROW = 2**18
+
+
+def _squared_norm_in_pieces(X: Tensor, length: int) -> Tensor:
+    vector, step = X.reshape((-1,)), LONGEST_ACCURATE_VECTOR
+    fixed = stop_gradient(vector)
+    pieces = (fixed.slice_axis(axis=0, begin=i, end=min(i + step, length)) for i in range(0, length, step))
+    value = operators(X).add_n(*(inner(piece, piece) for piece in pieces))
+    # Each piece's own gradient would be as large as X.
+    return value + 2 * gradient_only(inner(vector, fixed)) if needs_gradient(X) else value
 
 
 class UnitBlocks(Manifold):
@@ -25,9 +47,11 @@ class UnitBlocks(Manifold):
         return scale_rows(X, self._factors(X), self.var_shape, self._blocks)
 
     def _squares(self, X: Tensor) -> Tensor:
-        longest_accurate_product = 2**21 if self._blocks == 1 else 2**18
-        if math.prod(self.var_shape) <= self._blocks * longest_accurate_product:
+        length = math.prod(self.var_shape) // self._blocks
+        if length <= (LONGEST_ACCURATE_VECTOR if self._blocks == 1 else LONGEST_ACCURATE_ROW):
             return squared_norms(X, self._blocks)
+        if self._blocks == 1:
+            return _squared_norm_in_pieces(X, length)
         return X.reshape((self._blocks, -1)).square().sum(axis=1, keepdims=True)  # Slow, but compensated.
 
     def _factors(self, X: Tensor) -> Tensor:
