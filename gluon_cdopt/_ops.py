@@ -31,6 +31,8 @@ FLOATS_PER_PAGE = 1024
 SMALL_ARRAY = 8192
 # From this many multiply-adds for each entry of a matrix, transposing it to reach MKLDNN pays.
 MIN_USES_TO_TRANSPOSE = 64
+# A Gram matrix by transposition holds two more copies of its factor, which a larger one cannot afford.
+MAX_ENTRIES_TO_TRANSPOSE = 2**23
 
 
 def operators(X: Tensor) -> ModuleType:
@@ -157,7 +159,8 @@ def times(x: Tensor, matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
     """The value of `gram`, with the gradient of its first factor alone."""
-    if len(shape) == 2 and not of_rows and _transposing_pays(shape[1]):
+    can_transpose = len(shape) == 2 and math.prod(shape) <= MAX_ENTRIES_TO_TRANSPOSE
+    if not of_rows and can_transpose and _transposing_pays(shape[1]):
         x, shape, of_rows = x.transpose((1, 0)), shape[::-1], True
     other = stop_gradient(x)
     if len(shape) > 2:
