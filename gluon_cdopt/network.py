@@ -11,7 +11,7 @@ from mxnet.ndarray import NDArray
 
 from . import _checks
 from ._attach import attach, recipe_for
-from ._gluon import blocks, graphs
+from ._gluon import blocks, deconvolution, graphs
 from ._gluon.parameter import ManifoldParameter, is_constrained
 from ._layout import Transfer
 from ._penalty import as_scalar, weighted_penalty
@@ -72,6 +72,7 @@ def constrain(
     if is_constrained(param):
         raise ValueError(f"{name} is already constrained, to {param.recipe.name}; call unconstrain first")
     blocks.require_traceable(block, param)
+    deconvolution.wait_until_readable()
     attach(
         owner,
         param,

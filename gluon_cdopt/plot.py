@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from mxnet.gluon import Parameter
 
 from . import _checks
+from ._gluon.deconvolution import wait_until_readable
 from ._gluon.parameter import is_constrained
 from ._ops import legacy
 
@@ -31,6 +32,7 @@ def _tall_matrices(weight: Any) -> np.ndarray:
         values = np.stack([X.asnumpy() for X in weight.constraint.variables(weight.raw())])
         values = values[..., None] if values.ndim == 2 else values
     else:
+        wait_until_readable()
         values = _checks.real_array(
             "weight", legacy(weight.list_data()[0]) if isinstance(weight, Parameter) else weight
         )

@@ -24,6 +24,7 @@ def normal(*shape, dtype="float32", ctx=None):
 
 def numpy(x):
     """A float64 copy of an array, or of a parameter's first copy."""
+    mx.nd.waitall()  # A stock Deconvolution scrambles its weight while it runs.
     x = x.list_data()[0] if isinstance(x, mx.gluon.Parameter) else x
     return np.array(x.asnumpy() if hasattr(x, "asnumpy") else x, dtype=np.float64)
 

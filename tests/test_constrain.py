@@ -2,8 +2,17 @@
 
 import copy
 import pickle
+import time
 
-from gluon_cdopt import InfeasibleWeightError, constrain, feasibility_report, freeze, transfers, unconstrain
+from gluon_cdopt import (
+    InfeasibleWeightError,
+    ManifoldConv2DTranspose,
+    constrain,
+    feasibility_report,
+    freeze,
+    transfers,
+    unconstrain,
+)
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, SpecialOrthogonal, Sphere, Stiefel
 from tests.manifolds.cases import POSITIVE
 from tests.nn.cases import TWINS, Parent, over
@@ -224,3 +233,22 @@ def test_an_imported_graph_is_refused(tmp_path):
     net.export(str(tmp_path / "net"))
     with pytest.raises(TypeError, match="SymbolBlock.*Build the network from Gluon layers"):
         constrain(load_export(tmp_path), net[0].weight.name, Stiefel)
+
+
+def on_the_sphere(layer):
+    constrain(layer, "weight", Sphere, weight_var_transfer=transfers.identity)
+    return layer
+
+
+@pytest.mark.parametrize("read", [on_the_sphere, freeze, copy.deepcopy])
+def test_a_weight_is_read_whole_while_a_stock_deconvolution_runs(read, hybrid):
+    layer = ready(ManifoldConv2DTranspose(32, 3, strides=2, in_channels=16), hybrid)
+    weight = np.random.standard_normal(layer.weight.shape)
+    weight /= np.linalg.norm(weight)
+    layer.weight.set_data(array(weight))
+    x = normal(64, 16, 48, 48)
+    with mx.autograd.record():
+        layer(x).wait_to_read()  # The first call spends its start on setting up.
+        layer(x)
+    time.sleep(0.003)  # Lets the operator start.
+    assert_close(read(layer).weight, weight)

@@ -13,7 +13,7 @@ from mxnet.gluon.rnn.rnn_layer import _RNNLayer
 
 from .._layout import Transfer, per_transposed_filter
 from ..transfers import per_output
-from .deconvolution import TRANSPOSED_CONVOLUTIONS
+from .deconvolution import TRANSPOSED_CONVOLUTIONS, wait_until_readable
 from .parameter import ManifoldParameter, require_data
 
 RECURRENT = (_RNNLayer, rnn.RNNCell, rnn.LSTMCell, rnn.GRUCell)
@@ -118,12 +118,14 @@ def _forget_outer_scopes(net: Block) -> None:
 
 def state_without_graph(block: HybridBlock) -> dict[str, Any]:
     """What a copy or a pickle of `block` should hold."""
+    wait_until_readable()
     _forget_outer_scopes(block)
     return {**vars(block), "_cached_graph": (), "_cached_op": None, "_cached_op_args": []}
 
 
 def independent_copy(net: Block) -> Block:
     """A deep copy of any block, without its compiled graphs or its trainer."""
+    wait_until_readable()
     _forget_outer_scopes(net)
     skipped: dict[int, Any] = {}
     for _, block in walk(net):

@@ -10,6 +10,7 @@ import math
 from types import ModuleType
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, nn
 
@@ -81,3 +82,11 @@ def protect(block: Block) -> None:
     """If `block` is a transposed convolution, keep it from the crash."""
     if isinstance(block, TRANSPOSED_CONVOLUTIONS) and "hybrid_forward" not in vars(block):
         block.hybrid_forward = _SafeForward(block)
+
+
+def wait_until_readable() -> None:
+    """Call before copying an unconstrained weight's values.
+
+    A running `Deconvolution` swaps its weight's axes in place, and the engine counts that as a read.
+    """
+    mx.nd.waitall()
