@@ -109,8 +109,9 @@ def running_eagerly(block: HybridBlock) -> Iterator[None]:
         block._active = active
 
 
-def _forget_outer_scopes(net: Block) -> None:
-    """A closed name scope remembers where it was opened, and would drag that block into a copy."""
+def _prepare_to_copy(net: Block) -> None:
+    wait_until_readable()
+    # A closed name scope remembers where it was opened, and would drag that block into a copy.
     for _, block in walk(net):
         if block._scope._name_scope is None:
             block._scope._old_scope = None
@@ -118,15 +119,13 @@ def _forget_outer_scopes(net: Block) -> None:
 
 def state_without_graph(block: HybridBlock) -> dict[str, Any]:
     """What a copy or a pickle of `block` should hold."""
-    wait_until_readable()
-    _forget_outer_scopes(block)
+    _prepare_to_copy(block)
     return {**vars(block), "_cached_graph": (), "_cached_op": None, "_cached_op_args": []}
 
 
 def independent_copy(net: Block) -> Block:
     """A deep copy of any block, without its compiled graphs or its trainer."""
-    wait_until_readable()
-    _forget_outer_scopes(net)
+    _prepare_to_copy(net)
     skipped: dict[int, Any] = {}
     for _, block in walk(net):
         skipped[id(getattr(block, "_cached_op", None))] = None

@@ -48,10 +48,12 @@ class UnitBlocks(Manifold):
 
     def _squares(self, X: Tensor) -> Tensor:
         length = math.prod(self.var_shape) // self._blocks
-        if length <= (LONGEST_ACCURATE_VECTOR if self._blocks == 1 else LONGEST_ACCURATE_ROW):
-            return squared_norms(X, self._blocks)
         if self._blocks == 1:
-            return _squared_norm_in_pieces(X, length)
+            return (
+                squared_norms(X) if length <= LONGEST_ACCURATE_VECTOR else _squared_norm_in_pieces(X, length)
+            )
+        if length <= LONGEST_ACCURATE_ROW:
+            return squared_norms(X, self._blocks)
         return X.reshape((self._blocks, -1)).square().sum(axis=1, keepdims=True)  # Slow, but compensated.
 
     def _factors(self, X: Tensor) -> Tensor:
