@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gluon_cdopt as gc
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, Stiefel
+from tests import pickled
 from tests.support import array, numpy, ready, snapshot
 
 import mxnet as mx
@@ -68,6 +69,7 @@ def release(folder):
         np.save(f"{folder}/{prefix}-output.npy", numpy(model(array(BATCHES[0]))))
         model.export(f"{folder}/{prefix}")
     np.savez(f"{folder}/final.npz", **train(net, trainer, BATCHES[10:]))
+    pickled.write(f"{folder}/pickles")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""Opening what each release pickled."""
+
+import pickle
+
+from gluon_cdopt import ManifoldTrainer, feasibility_report, freeze, get_quad_penalty, unconstrain
+from gluon_cdopt.manifolds import GeneralizedStiefel, Stiefel
+from tests import pickled
+from tests.oracles import effective_rows
+from tests.support import ROOT, array, assert_close, assert_same_weights, normal, nudge, numpy, snapshot
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+RELEASES = sorted((ROOT / "tests/released").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def load(request):
+    return lambda name: pickle.loads((request.param / "pickles" / f"{name}.pickle").read_bytes())
+
+
+def assert_trains(block, inputs):
+    trainer = ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": 0.3})
+    before = snapshot(block)
+    with mx.autograd.record():
+        loss = (block(*inputs) - 1) ** 2 + get_quad_penalty(block)
+    loss.backward()
+    trainer.step(len(loss))
+    assert all(np.any(values != before[name]) for name, values in snapshot(block).items())
+    assert all(row.effective <= 1e-3 for row in feasibility_report(block).values())
+
+
+@pytest.mark.parametrize("name", [*pickled.BLOCKS, "hybridized"])
+def test_a_block_computes_and_trains(load, name, hybrid):
+    saved = load(name)
+    block, inputs = saved["block"], [array(values) for values in saved["inputs"]]
+    assert_same_weights(snapshot(block), saved["weights"])
+    assert list(feasibility_report(block)) == saved["constrained"]
+    assert_close(get_quad_penalty(block), saved["penalty"])
+    block.hybridize(hybrid)
+    assert_close(block(*inputs), saved["output"])
+    assert_trains(block, inputs)
+
+
+@pytest.mark.parametrize("name", pickled.BLOCKS)
+def test_a_block_prints_pickles_again_and_sheds_its_constraints(load, name):
+    saved = load(name)
+    block, inputs = pickle.loads(pickle.dumps(saved["block"])), [array(x) for x in saved["inputs"]]
+    assert type(block).__name__ in repr(block)
+    assert_close(block(*inputs), saved["output"])
+    frozen = freeze(block)
+    for path in saved["constrained"]:
+        unconstrain(block, path)
+    assert_close(block(*inputs), frozen(*inputs))
+
+
+@pytest.mark.parametrize("initialized", [False, True])
+def test_a_deferred_block_finds_its_shapes(load, initialized, hybrid):
+    net, x = load("deferred")[initialized], normal(4, 6)
+    if not initialized:
+        net.initialize()
+    net.hybridize(hybrid)
+    net(x)
+    assert [row.raw < 1e-5 for row in feasibility_report(net).values()] == [True, True]
+    nudge(net[0].weight), nudge(net[1].weight)
+    first = effective_rows(GeneralizedStiefel, numpy(net[0].weight), B=pickled.METRIC)
+    assert_close(net(x), np.tanh(numpy(x) @ first.T) @ effective_rows(Stiefel, numpy(net[1].weight)).T)
+    assert_trains(net, [x])
+
+
+def test_bare_manifolds(load, mode):
+    for saved, (cls, shape, args) in zip(load("manifolds"), pickled.MANIFOLDS):
+        manifold, X = saved["manifold"], saved["X"]
+        assert (type(manifold), manifold.var_shape) == (cls, shape)
+        assert_close(manifold.A(X), saved["A"], 1e-12)
+        assert_close(manifold.C(X), saved["C"], 1e-12)
+        assert_close(manifold.project(X), cls(shape, **args).project(X), 1e-12)
+
+
+def test_a_report(load):
+    saved = load("report")
+    assert {name: (row.raw, row.effective) for name, row in saved["report"].items()} == saved["rows"]
+    assert "GeneralizedStiefel((6, 6))" in str(saved["report"])
+
+
+def test_layouts(load):
+    weight = np.arange(24).reshape(2, 3, 4)
+    by_output, row_major = load("layouts")
+    assert_close(by_output[0](array(weight)), weight.swapaxes(0, 1).reshape(3, 8), 0)
+    assert_close(row_major[0](array(weight.reshape(6, 2, 2))), weight.reshape(4, 6).T, 0)
+
+
+def test_the_next_release_can_write_its_own(tmp_path):
+    pickled.write(tmp_path / "pickles")
+    written = {path.name for path in (tmp_path / "pickles").iterdir()}
+    assert written >= {path.name for path in (RELEASES[-1] / "pickles").iterdir()}
+    saved = pickle.loads((tmp_path / "pickles/constants.pickle").read_bytes())
+    assert_close(saved["block"](array(saved["inputs"][0])), saved["output"])
