@@ -68,6 +68,7 @@ class Manifold:
     """
 
     tall: bool | None = None
+    has_inequalities = False
     # How many equal runs of the variable are constrained, and so capped, independently.
     _blocks = 1
 

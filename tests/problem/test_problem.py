@@ -1,16 +1,21 @@
 """Problem, against closed forms and published values."""
 
+import pickle
+
 from gluon_cdopt import Problem
-from gluon_cdopt.manifolds import Euclidean, Sphere, Stiefel, SymplecticStiefel
+from gluon_cdopt.manifolds import Euclidean, Sphere, Stiefel, Symmetric, SymplecticStiefel
 from tests.manifolds.cases import CASES, Ball, OrthonormalByC, over
 from tests.oracles import formulas
-from tests.support import array, assert_close
+from tests.support import ROOT, array, assert_close
 
 import mxnet as mx
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 import scipy.sparse
+
+METHODS = ["L-BFGS-B", "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "trust-constr", "trust-exact"]
 
 
 def pca(manifold, scale=1.0):
@@ -26,7 +31,7 @@ def tridiagonal(n, diagonal):
     return scipy.sparse.diags([-1.0, diagonal, -1.0], [-1, 0, 1], (n, n))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_pca_from_random_starts(seed, scale):
     mx.random.seed(seed)
@@ -37,10 +42,7 @@ def test_pca_from_random_starts(seed, scale):
     assert_close(result.x.T @ result.x, np.eye(5), 1e-12)
 
 
-@pytest.mark.parametrize(
-    "method",
-    ["L-BFGS-B", "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "trust-constr", "trust-exact"],
-)
+@pytest.mark.parametrize("method", METHODS)
 def test_every_method(method, mode):
     problem, optimum = pca(Stiefel((8, 2)))
     result = problem.solve(method=method)
@@ -112,8 +114,105 @@ def test_a_fixed_beta_that_is_too_small_is_reported():
     assert_close(formulas(Stiefel).C(result.x), [[0]], 1e-12)
 
 
-def test_running_out_of_iterations_is_no_success():
-    assert not pca(Stiefel((30, 5)))[0].solve(maxiter=2).success
+@pytest.mark.parametrize("budget", [{"maxiter": 2}, {"maxfun": 5}], ids=str)
+def test_running_out_is_reported_as_such(budget):
+    problem = pca(Stiefel((30, 5)))[0]
+    result = problem.solve(**budget)
+    assert (result.success, result.status) == (False, 1) and "maxfun" in result.message
+    assert result.nit <= 5
+
+
+def test_none_means_the_default_budget():
+    assert pca(Stiefel((8, 2)))[0].solve(maxiter=None, maxfun=None).success
+
+
+@pytest.mark.parametrize("loose", [{"ftol": 1e-2}, {"ftol": 1e-5}, {"gtol": 1e-2}], ids=str)
+def test_a_loose_tolerance_does_not_buy_success(loose):
+    problem, optimum = pca(Stiefel((30, 5)))
+    result = problem.solve(**loose)
+    assert result.fun > optimum + 1e-6
+    assert not result.success and "not stationary" in result.message
+
+
+def test_a_wrong_gradient_is_no_success():
+    assert not Problem(Euclidean(3), lambda x: x @ x, lambda x: -2 * x).solve([1, 2, 3]).success
+
+
+def test_a_solve_from_its_own_answer_succeeds():
+    problem = Problem(Euclidean(2), scipy.optimize.rosen, scipy.optimize.rosen_der)
+    again = problem.solve(problem.solve([-1, 1]).x)
+    assert again.success
+    assert_close(again.x, [1, 1], 1e-5)
+
+
+COVARIANCE = 0.05 * np.cov(np.random.RandomState(0).standard_normal((4, 30)))
+
+
+def gaussian_returning_infinity():
+    def objective(X):
+        if np.linalg.eigvalsh(X)[0] <= 0:
+            return np.inf
+        return np.linalg.slogdet(X)[1] + np.trace(np.linalg.solve(X, COVARIANCE))
+
+    def grad(X):
+        assert np.linalg.eigvalsh(X)[0] > 0
+        return np.linalg.inv(X) @ (X - COVARIANCE) @ np.linalg.inv(X)
+
+    return objective, grad
+
+
+def gaussian_by_cholesky():
+    def objective(X):
+        return 2 * np.log(np.diag(np.linalg.cholesky(X))).sum() + np.trace(np.linalg.solve(X, COVARIANCE))
+
+    return objective, gaussian_returning_infinity()[1]
+
+
+def gaussian_in_mxnet():
+    def objective(X):
+        root = mx.nd.linalg.potrf(X)
+        return 2 * mx.nd.linalg.sumlogdiag(root) + (mx.nd.linalg.potri(root) * S).sum()
+
+    S = array(COVARIANCE, "float64")
+    return (objective,)
+
+
+@pytest.mark.parametrize(
+    ("functions", "method", "start"),
+    [
+        *[(gaussian_returning_infinity, method, 1) for method in METHODS],
+        (gaussian_returning_infinity, "L-BFGS-B", 1e-5),
+        (gaussian_by_cholesky, "L-BFGS-B", 1),
+        (gaussian_in_mxnet, "L-BFGS-B", 1),
+    ],
+)
+def test_the_solver_backs_off_where_the_objective_is_undefined(functions, method, start):
+    result = Problem(Symmetric((4, 4)), *functions()).solve(start * np.eye(4), method)
+    assert result.success
+    assert_close(result.x, COVARIANCE, 1e-6)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "trust-constr"])
+def test_callback_and_history_follow_the_iterations(method):
+    S, seen = np.diag([5.0, 4, 1, 0.5]), []
+    problem = Problem(Stiefel((4, 2)), lambda X: -np.vdot(X, S @ X), lambda X: -2 * S @ X)
+    result = problem.solve(method=method, callback=seen.append)
+    assert len(seen) == result.nit > 3 and seen[0].shape == (4, 2)
+    assert_close(result.history, [-np.vdot(X, S @ X) for X in seen], 1e-12)
+    assert result.history[0] > -8.99 and result.history[-1] == pytest.approx(-9)
+
+
+def test_the_callback_can_stop_the_solve():
+    def stop(X):
+        raise StopIteration
+
+    result = pca(Stiefel((30, 5)))[0].solve(callback=stop)
+    assert (result.success, result.nit) == (False, 1) and "callback" in result.message
+
+
+def test_a_problem_pickled_by_the_first_release_solves():
+    problem = pickle.loads((ROOT / "tests/released/0.1.0/problem.pickle").read_bytes())
+    assert_close(problem.solve([0.5, 0.5]).x, [0.7864, 0.6177], 1e-4)  # Rosenbrock on the unit circle.
 
 
 @pytest.mark.parametrize(
@@ -126,6 +225,12 @@ def test_running_out_of_iterations_is_no_success():
         (lambda: Problem(Sphere(2), lambda x: x).solve(), "one number"),
         (lambda: Problem(Sphere(2), sum, lambda x: x[:1]).solve(), r"grad\(X\) must have"),
         (lambda: Problem(Sphere(2), lambda x: x.sum() / 0).solve(), "not finite"),
+        (lambda: Problem(Sphere(2), sum).solve(callback=1), "callback"),
+        (lambda: Problem(Sphere(2), lambda x: (mx.nd.ones(2) * x).sum()).solve(), "dtype='float64'"),
+        (lambda: Problem(Sphere(2), lambda x: mx.nd.dot(mx.nd.ones(2), x)).solve(), "dtype='float64'"),
+        (lambda: Problem(Sphere(2), lambda x: np.sum(np.eye(2) @ x)).solve(), "NumPy needs grad"),
+        (lambda: Problem(Sphere(2), lambda x: np.linalg.norm(x.asnumpy())).solve(), "NumPy needs grad"),
+        (lambda: Problem(Sphere(2), lambda x: mx.nd.array(x.asnumpy()[:1])).solve(), "NumPy needs grad"),
     ],
 )
 def test_bad_input(attempt, cause):

@@ -1,0 +1,57 @@
+"""How good a feasible point is, and what the user is told about it."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import OptimizeResult
+
+from ._function import FlatFunction, length
+
+
+class Ending(enum.Enum):
+    """Why a solve ended: its status and its message."""
+
+    STATIONARY = 0, "Converged to a stationary point."
+    BUDGET = 1, "Ran out of iterations or evaluations. Raise maxiter or maxfun."
+    STALLED = 2, "Stopped at a point that is not stationary. Tighten the tolerances, or check the gradient."
+    CALLBACK = 99, "The callback raised StopIteration."
+    STRAYED = -1, "The solver left the manifold: beta={:.3g} is too small, or the objective is unbounded."
+
+
+class Candidate(NamedTuple):
+    """A feasible point. `slope` is zero if it is stationary, and is relative to `scale`."""
+
+    x: np.ndarray
+    value: float
+    gradient: np.ndarray
+    scale: float
+    slope: float
+
+    @classmethod
+    def at(cls, function: FlatFunction, x: np.ndarray, largest_scale: float = math.inf) -> Candidate:
+        value, gradient = function.evaluate(x)
+        scale = min(largest_scale, function.steepness(x))
+        return cls(x, value, gradient, scale, function.slope(x, gradient, scale))
+
+
+def report(
+    function: FlatFunction, best: Candidate, ending: Ending, beta: float, history: list[float]
+) -> OptimizeResult:
+    status, message = ending.value
+    return OptimizeResult(
+        x=function.shaped(best.x),
+        fun=best.value,
+        jac=function.shaped(best.gradient),
+        feasibility=length(function.each("C", best.x)),
+        stationarity=best.slope,
+        beta=beta,
+        success=ending is Ending.STATIONARY,
+        status=status,
+        message=message.format(beta),
+        nit=len(history),
+        history=history,
+    )
