@@ -1,9 +1,17 @@
 """Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
 
-from . import _compat, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
-from .errors import InfeasibleWeightError
+from . import _compat, _released, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from .errors import InfeasibleWeightError, ManifoldWarning
 from .manifolds import check_manifold
-from .network import constrain, feasibility_report, freeze, get_quad_penalty, unconstrain
+from .network import (
+    constrain,
+    effective_weight,
+    feasibility_report,
+    freeze,
+    get_quad_penalty,
+    raw_weight,
+    unconstrain,
+)
 from .nn.basic import CenteredLayer, HalfFourier, MyDense, TensorReduction
 from .nn.bilinear import ManifoldBiaffine, ManifoldBilinear
 from .nn.conv import (
@@ -40,16 +48,19 @@ __all__ = [
     "ManifoldRNN",
     "ManifoldRNNCell",
     "ManifoldTrainer",
+    "ManifoldWarning",
     "MyDense",
     "Problem",
     "TensorReduction",
     "check_manifold",
     "constrain",
+    "effective_weight",
     "feasibility_report",
     "freeze",
     "get_quad_penalty",
     "manifolds",
     "plot",
+    "raw_weight",
     "transfers",
     "unconstrain",
 ]

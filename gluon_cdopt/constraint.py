@@ -1,10 +1,10 @@
-"""One weight's constraint: its manifold and its layout."""
+"""One weight's constraint: its manifold, its layout and its beta."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,64 +12,77 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from . import _ops
+from . import _arrays, _checks
+from ._arrays import Tensor, operators
 from ._checks import Shape
-from ._layout import Layout, Rearrangement, Transfer, build_layout
-from ._ops import Tensor, norm, operators
+from ._kernels import norm
 from .errors import InfeasibleWeightError
 from .manifolds import Euclidean, Manifold
-from .transfers import per_output
+from .transfers import Layout, Rearrangement, Transfer, build_layout, per_output
 
 ManifoldClass = Callable[..., Manifold]
-MAX_STEP_HALVINGS = 8
 
 
 def _on_weights(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
-    return _ops.any_array(method, "weight_shape")
+    return _arrays.any_array(method, "weight_shape")
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """A constraint before the weight's shape is known.
+def _snapshot(value: Any) -> Any:
+    """An argument that its owner can no longer change while the weight's shape is still unknown."""
+    if isinstance(value, NDArray):
+        return value.copy()
+    return copy.deepcopy(value) if isinstance(value, (np.ndarray, list, dict)) else value
 
-    With `gates` above one, the weight is that many blocks stacked along its first axis, and each
-    lies on the manifold by itself.
+
+class Constraint:
+    """What the constraint keywords say of one weight. After `fit`, its methods take whole weights.
+
+    With `gates` above one, the weight is that many blocks stacked along its first axis, and each lies
+    on the manifold by itself. `manifold` is the one that the user asked for. The work is done by
+    `working_manifold` on `layout`, which differ from it only in skipping a transposition.
     """
 
-    manifold_class: ManifoldClass = Euclidean
-    transfer: Transfer = per_output
-    manifold_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    gates: int = 1
+    weight_shape: Shape = ()
+    manifold: Manifold
+    working_manifold: Manifold
+    layout: Layout
 
-    def __post_init__(self) -> None:
-        is_other_class = isinstance(self.manifold_class, type) and not issubclass(
-            self.manifold_class, Manifold
-        )
-        if is_other_class or not callable(self.manifold_class):
+    def __init__(
+        self,
+        manifold_class: ManifoldClass = Euclidean,
+        beta: float = 0,
+        transfer: Transfer = per_output,
+        manifold_args: Mapping[str, Any] | None = None,
+        gates: int = 1,
+    ) -> None:
+        is_other_class = isinstance(manifold_class, type) and not issubclass(manifold_class, Manifold)
+        if is_other_class or not callable(manifold_class):
             raise TypeError(
                 "manifold_class must be a Manifold class, such as gluon_cdopt.manifolds.Stiefel, "
-                f"not an instance or a name; got {self.manifold_class!r}"
+                f"not an instance or a name; got {manifold_class!r}"
             )
-        if not callable(self.transfer):
-            raise TypeError(f"weight_var_transfer must be a function of the shape, got {self.transfer!r}")
-        if not isinstance(self.manifold_args, Mapping):
-            raise TypeError(f"manifold_args must be a dict or None, got {self.manifold_args!r}")
-        signature = inspect.signature(self.manifold_class)
+        if not callable(transfer):
+            raise TypeError(f"weight_var_transfer must be a function of the shape, got {transfer!r}")
+        if not (manifold_args is None or isinstance(manifold_args, Mapping)):
+            raise TypeError(f"manifold_args must be a dict or None, got {manifold_args!r}")
+        self.manifold_class, self.transfer, self.gates = manifold_class, transfer, gates
+        self.manifold_args = {name: _snapshot(value) for name, value in (manifold_args or {}).items()}
+        self.beta = _checks.number("penalty_param", beta, allow_zero=True)
+        self.name = getattr(manifold_class, "__name__", repr(manifold_class))
+        self.is_free = manifold_class is Euclidean
+        signature = inspect.signature(manifold_class)
         try:
             signature.bind((), **self.manifold_args)
         except TypeError as error:
             accepted = list(signature.parameters)[1:] or "none"
             raise TypeError(f"manifold_args do not fit {self.name}: {error}. It takes {accepted}") from None
 
-    @property
-    def name(self) -> str:
-        return getattr(self.manifold_class, "__name__", repr(self.manifold_class))
+    def __repr__(self) -> str:
+        if not self.weight_shape:
+            return self.name
+        return repr(self.manifold) if self.gates == 1 else f"{self.gates} x {self.manifold!r}"
 
-    @property
-    def is_free(self) -> bool:
-        return self.manifold_class is Euclidean
-
-    def same_manifold(self, other: Recipe) -> bool:
+    def same_manifold(self, other: Constraint) -> bool:
         def plain(value: Any) -> Any:
             return value.asnumpy() if isinstance(value, NDArray) else value
 
@@ -80,62 +93,65 @@ class Recipe:
             and all(np.array_equal(plain(ours[key]), plain(theirs[key])) for key in ours)
         )
 
-    def _manifold(self, var_shape: Shape) -> Manifold:
+    def fit(self, weight_shape: Shape, dtype: Any) -> None:
+        """Build the manifold and the layout for a weight of this shape."""
+        layout = build_layout(self.transfer, (weight_shape[0] // self.gates, *weight_shape[1:]))
+        if isinstance(layout, Rearrangement) and self._needs_turning(layout, dtype):
+            layout = dataclasses.replace(layout, transposed=True)
+        self.manifold = self.working_manifold = self._build(layout.var_shape)
+        twin = self.manifold.for_transpose()
+        if twin is not None and isinstance(layout, Rearrangement) and layout.transposed:
+            self.working_manifold, layout = twin, dataclasses.replace(layout, transposed=False)
+        self.layout, self.weight_shape = layout, weight_shape
+
+    def _build(self, var_shape: Shape) -> Manifold:
         manifold = self.manifold_class(var_shape, **self.manifold_args)
         if not isinstance(manifold, Manifold):
             raise TypeError(f"manifold_class must build a Manifold, but it returned {manifold!r}")
         return manifold
 
-    def fit(self, block_shape: Shape, dtype: Any) -> tuple[Manifold, Layout]:
-        """Build the manifold, turning a wide default layout if the manifold needs a tall one."""
-        layout = build_layout(self.transfer, block_shape)
+    def _needs_turning(self, layout: Rearrangement, dtype: Any) -> bool:
+        """Whether `layout` is a wide default, where the manifold needs a tall variable."""
         tall = getattr(self.manifold_class, "tall", None)
-        can_turn = isinstance(layout, Rearrangement) and layout.orientable
-        if tall is False or not can_turn or layout.var_shape[0] > layout.var_shape[1]:
-            return self._manifold(layout.var_shape), layout
+        if tall is False or not layout.orientable or layout.var_shape[0] > layout.var_shape[1]:
+            return False
         if tall is None:
             try:
-                manifold = self._manifold(layout.var_shape)
                 probe = np.random.RandomState(0).standard_normal(layout.var_shape)
-                manifold.project((probe / np.linalg.norm(probe)).astype(dtype))
-                return manifold, layout
+                self._build(layout.var_shape).project((probe / np.linalg.norm(probe)).astype(dtype))
+                return False
             except ValueError:
                 pass
-        layout = dataclasses.replace(layout, transposed=True)  # type: ignore[type-var]
-        return self._manifold(layout.var_shape), layout
+        return True
 
+    @property
+    def is_reshape(self) -> bool:
+        """Whether each gate's variable is its entries in the order in which they are stored."""
+        return isinstance(self.layout, Rearrangement) and not (self.layout.axes or self.layout.transposed)
 
-class Constraint:
-    """A recipe fitted to a weight's shape. Its methods take and return whole weights.
+    @property
+    def is_row_wise(self) -> bool:
+        """Whether each row of a table is constrained by itself."""
+        manifold = self.working_manifold
+        is_table = self.is_reshape and manifold.var_shape == self.weight_shape and len(self.weight_shape) == 2
+        return is_table and manifold.any_batch and manifold.block_axes == 1
 
-    `manifold` is the one that the user asked for. The work is done by `working_manifold` on
-    `layout`, which differ from it only in skipping a transposition.
-    """
-
-    def __init__(self, recipe: Recipe, weight_shape: Shape, dtype: Any) -> None:
-        self.weight_shape = weight_shape
-        self.gates = recipe.gates
-        self.manifold, self.layout = recipe.fit((weight_shape[0] // self.gates, *weight_shape[1:]), dtype)
-        self.working_manifold = self.manifold
-        twin = self.manifold._for_transpose()
-        if twin is not None and isinstance(self.layout, Rearrangement) and self.layout.transposed:
-            self.working_manifold, self.layout = twin, dataclasses.replace(self.layout, transposed=False)
-
-    def __repr__(self) -> str:
-        return repr(self.manifold) if self.gates == 1 else f"{self.gates} x {self.manifold!r}"
+    def for_rows(self, count: int) -> Manifold:
+        """The manifold of `count` rows of a row-wise table, or with -1 of any number."""
+        return self.working_manifold._batch_of(count, self.weight_shape[1:])
 
     def variables(self, weight: Tensor) -> list[Tensor]:
         """The working manifold's variable for each gate."""
         blocks = [weight] if self.gates == 1 else operators(weight).split(weight, self.gates, axis=0)
         return [self.layout.weight_to_var(block) for block in blocks]
 
-    def _weight(self, variables: list[Tensor]) -> Tensor:
+    def weight(self, variables: list[Tensor]) -> Tensor:
         blocks = [self.layout.var_to_weight(variable) for variable in variables]
         return blocks[0] if self.gates == 1 else operators(blocks[0]).concat(*blocks, dim=0)
 
     @_on_weights
     def A(self, weight: Tensor) -> Tensor:
-        return self._weight([self.working_manifold.A(X) for X in self.variables(weight)])
+        return self.weight([self.working_manifold.A(X) for X in self.variables(weight)])
 
     @_on_weights
     def C(self, weight: Tensor) -> Tensor:
@@ -144,26 +160,41 @@ class Constraint:
 
     @_on_weights
     def project(self, weight: NDArray) -> NDArray:
-        return self._weight([self.working_manifold.project(X) for X in self.variables(weight)])
+        return self.weight([self.working_manifold.project(X) for X in self.variables(weight)])
 
     def violation(self, weight: NDArray) -> float:
         with mx.autograd.pause():
             return norm(self.C(weight))
 
-    def squared_violation(self, weight: NDArray) -> NDArray:
+    def effective_violation(self, weight: NDArray) -> float:
+        with mx.autograd.pause():
+            return self.violation(self.A(weight))
+
+    def squared_violation(self, weight: Tensor) -> Tensor:
         """``||C(weight)||_F^2`` with shape ``(1,)``, differentiable."""
-        first, *others = map(self.working_manifold._squared_violation, self.variables(weight))
+        first, *others = map(self.working_manifold.squared_violation, self.variables(weight))
         return sum(others, first).reshape((1,))
 
-    def start_from(self, drawn: NDArray) -> NDArray:
-        """The projection of freshly drawn values; a random point if they are degenerate, as zeros are."""
-        manifold, points = self.working_manifold, []
+    def start_from(self, drawn: NDArray) -> tuple[NDArray, list[str]]:
+        """The projection of fresh values, with random blocks where they have none; and which those are."""
+        manifold, points, redrawn = self.working_manifold, [], []
         for X in self.variables(drawn):
             try:
-                points.append(manifold.Init_point(X))
-            except InfeasibleWeightError:
-                points.append(_ops.legacy(manifold.Init_point(dtype=X.dtype, ctx=X.context)))
-        return self._weight(points)
+                points.append(manifold.start_from(X))
+            except InfeasibleWeightError as error:
+                random = _arrays.legacy(manifold.Init_point(dtype=X.dtype, ctx=X.context))
+                where = np.ravel(np.asarray(getattr(error.__cause__, "where", None)))
+                if where.size == 1 or where.size * manifold._block_size != X.size:
+                    points.append(random)
+                    redrawn.append("a gate" if self.gates > 1 else "the whole weight")
+                    continue
+                blocks = [array.asnumpy().reshape(where.size, -1) for array in (random, X)]
+                mixed = np.where(where[:, None], blocks[0], blocks[1]).reshape(X.shape)
+                points.append(manifold.project(_arrays.from_numpy(mixed, ctx=X.context)))
+                indices = np.array2string(np.flatnonzero(where), threshold=10, separator=", ")
+                kind = "rows" if manifold.block_axes == 1 else "blocks"
+                redrawn.append(f"{where.sum()} of its {where.size} {kind}, {indices}")
+        return self.weight(points), redrawn
 
     def settle(self, weight: NDArray) -> tuple[NDArray, float]:
         """The projected weight, and its distance from the effective weight relative to its norm."""
@@ -171,32 +202,9 @@ class Constraint:
         # Far enough out, A flips signs and may land on the manifold by accident.
         flipped = np.vdot(weight.asnumpy(), effective.asnumpy()) < 0
         projected = self.project(weight if flipped else effective)
-        distance = norm(projected - effective)
-        return projected, distance / norm(projected) if distance else 0.0
+        return projected, relative_distance(effective, projected)
 
-    def restore(self, weight: NDArray, tolerance: float) -> None:
-        """Move `weight`, in place and only if needed, until ``||C(A(weight))||_F <= tolerance``."""
-        share = tolerance / math.sqrt(self.gates)
-        variables = self.variables(weight)
-        self._write(weight, variables, [self.working_manifold._restore(X, share) for X in variables])
 
-    def finish_step(self, previous: NDArray, weight: NDArray, max_step: float, tolerance: float) -> None:
-        """Cap the optimizer's step from `previous` to `weight`, then restore `weight`, in place."""
-        share = tolerance / math.sqrt(self.gates)
-        variables = self.variables(weight)
-        pairs = zip(self.variables(previous), variables)
-        self._write(weight, variables, [self._advance(old, new, max_step, share) for old, new in pairs])
-
-    def _advance(self, old: NDArray, new: NDArray, max_step: float, tolerance: float) -> NDArray:
-        manifold = self.working_manifold
-        point = manifold._cap_step(old, new, max_step)
-        for _ in range(MAX_STEP_HALVINGS):
-            try:
-                return manifold._restore(point, tolerance)
-            except InfeasibleWeightError:
-                point = (old + point) / 2
-        return manifold._restore(old, tolerance)
-
-    def _write(self, weight: NDArray, before: list[NDArray], after: list[NDArray]) -> None:
-        if any(old is not new for old, new in zip(before, after)):
-            self._weight(after).copyto(weight)
+def relative_distance(point: NDArray, reference: NDArray) -> float:
+    distance, size = norm(point - reference), norm(reference)
+    return distance / size if size else (float("inf") if distance else 0.0)

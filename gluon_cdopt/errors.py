@@ -1,4 +1,4 @@
-"""The package's own exceptions."""
+"""The package's own exception and warning."""
 
 from __future__ import annotations
 
@@ -26,3 +26,17 @@ class InfeasibleWeightError(ValueError):
     def __init__(self, message: str, violation: float = float("nan")) -> None:
         super().__init__(message)
         self.violation = violation
+
+
+class ManifoldWarning(UserWarning):
+    """A constrained weight is not what its user probably takes it for.
+
+    The message names the parameter, what was measured, and the remedy. It is given once for each
+    parameter and cause.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", ManifoldWarning)  # Stop at the first one.
+    """

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Optional
 
 import mxnet as mx
-from mxnet.gluon import Block
+from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from . import _checks
-from ._attach import attach, recipe_for
-from ._gluon import blocks, deconvolution, graphs
+from ._arrays import Tensor, in_current_mode
+from ._gluon import blocks, deconvolution, graphs, parameter, scope
 from ._gluon.parameter import ManifoldParameter, is_constrained
-from ._layout import Transfer
-from ._penalty import as_scalar, weighted_penalty
-from .constraint import ManifoldClass
+from .constraint import Constraint, ManifoldClass, relative_distance
 from .errors import InfeasibleWeightError
 from .manifolds import Euclidean, Manifold
+from .transfers import Transfer
+
+
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+class Movements(dict[str, Optional[float]]):
+    """How far `constrain` moved each weight, by dotted path. It prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [(path, "no values yet" if moved is None else f"{moved:.3g}") for path, moved in self.items()]
+        return _table([("parameter", "moved / norm"), *rows])
 
 
 def _constrained(net: Block) -> dict[str, ManifoldParameter]:
@@ -37,17 +49,19 @@ def constrain(
     penalty_param: float = 0,
     weight_var_transfer: Transfer | None = None,
     manifold_args: Mapping[str, Any] | None = None,
-) -> None:
-    """Constrain a parameter of an existing block in place, before or after initialization.
+) -> Movements:
+    """Constrain parameters of an existing block in place, before or after initialization.
 
-    Values that it already has move to the nearest feasible point. From then on every forward pass
-    that reads the parameter gets ``A(W)``, and cached graphs that use it are traced again.
+    Values that they already have move to the nearest feasible point, which changes what a trained
+    network computes. From then on every forward pass that reads such a parameter gets ``A(W)``, and
+    cached graphs that use it are traced again.
 
     Parameters
     ----------
     block : Block
     name : str
-        The parameter's attribute name, or a dotted path to it as in a checkpoint's keys.
+        A parameter's attribute name, a dotted path to it as in a checkpoint's keys, or an `fnmatch`
+        pattern over those paths. All the matches are constrained, or none; no match is an error.
     manifold_class : type
         Called as ``manifold_class(var_shape, **manifold_args)`` once the shape is known.
     penalty_param : float
@@ -58,37 +72,54 @@ def constrain(
     manifold_args : dict, optional
         Keyword arguments for the manifold.
 
+    Returns
+    -------
+    dict
+        From dotted path to how far the values moved, relative to their norm; None if there are none
+        yet. It prints as a table.
+
     Examples
     --------
     >>> from gluon_cdopt.manifolds import Stiefel
     >>> net = mx.gluon.nn.HybridSequential()
     >>> net.add(mx.gluon.nn.Dense(4, in_units=8))
     >>> net.initialize()
-    >>> constrain(net, "0.weight", Stiefel)
+    >>> list(constrain(net, "*.weight", Stiefel))
+    ['0.weight']
     >>> feasibility_report(net)["0.weight"].raw < 1e-5
     True
     """
-    owner, param = blocks.find_parameter(block, name)
-    if is_constrained(param):
-        raise ValueError(f"{name} is already constrained, to {param.recipe.name}; call unconstrain first")
-    blocks.require_traceable(block, param)
+    matches = blocks.find_parameters(block, name)
+    blocks.require_traceable(block, [param for _, param in matches.values()])
     deconvolution.wait_until_readable()
-    attach(
-        owner,
-        param,
-        recipe_for(owner, param, manifold_class, weight_var_transfer, manifold_args),
-        penalty_param,
-    )
+    prepared, movements = [], Movements()
+    for path, (owner, param) in matches.items():
+        if is_constrained(param):
+            raise ValueError(
+                f"{path} is already constrained, to {param.declared.name}; call unconstrain first"
+            )
+        keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args
+        constraint = blocks.constraint_for(owner, param, *keywords)
+        values = parameter.prepare(param, constraint)
+        prepared.append((owner, param, constraint, values))
+        with mx.autograd.pause():
+            held = parameter.stored(param)
+            movements[path] = (
+                None if held is None else relative_distance(held if values is None else values, held)
+            )
+    for arguments in prepared:
+        blocks.attach(*arguments)
+    return movements
 
 
 def unconstrain(block: Block, name: str = "weight") -> None:
-    """Remove a parameter's constraint in place, leaving the projected weight as its value.
+    """Remove constraints in place, leaving the projected weights as the parameters' values.
 
     Parameters
     ----------
     block : Block
     name : str
-        As in `constrain`.
+        As in `constrain`. A pattern passes over the parameters that are not constrained.
 
     Examples
     --------
@@ -100,16 +131,74 @@ def unconstrain(block: Block, name: str = "weight") -> None:
     >>> layer.manifold
     Euclidean((4, 8))
     """
-    _, param = blocks.find_parameter(block, name)
-    if not is_constrained(param):
+    matches = {path: p for path, (_, p) in blocks.find_parameters(block, name).items() if is_constrained(p)}
+    if not matches:
         raise ValueError(f"{name} is not constrained. These are: {', '.join(_constrained(block)) or 'none'}")
-    if param.has_data:
-        param.assign(_projected(name, param, float("inf")))
-    param.release()
-    graphs.drop_graphs_using(param)
+    values = [_projected(path, p, float("inf")) if p.has_data else None for path, p in matches.items()]
+    for param, projected in zip(matches.values(), values):
+        param.impose(Constraint(), projected)
 
 
-def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> NDArray:
+def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
+    """A parameter's raw weight `W`, inside a forward pass or outside one.
+
+    Parameters
+    ----------
+    param : Parameter
+        Constrained or not.
+    ctx : Context, optional
+        Which copy to use, as in ``param.data(ctx)``.
+
+    Returns
+    -------
+    array or symbol, with the parameter's shape
+        The stored array itself, so differentiable and writable; a symbol while a graph is traced.
+
+    Examples
+    --------
+    >>> from gluon_cdopt import ManifoldDense
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere)
+    >>> layer.initialize()
+    >>> raw_weight(layer.weight)[:] = mx.nd.array([[2, 0]])
+    >>> layer.feasibility()
+    3.0
+    """
+    if (remembered := scope.sequence.get()) is not None and not scope.is_symbolic():
+        remembered.clear()  # The caller may write to it.
+    return parameter.read_raw(param, ctx)
+
+
+def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
+    """A parameter's effective weight ``A(W)``, inside a forward pass or outside one.
+
+    Parameters
+    ----------
+    param : Parameter
+        An unconstrained one gives its value.
+    ctx : Context, optional
+        Which copy to use, as in ``param.data(ctx)``.
+
+    Returns
+    -------
+    array or symbol, with the parameter's shape
+        Differentiable; a symbol while a graph is traced.
+
+    Examples
+    --------
+    >>> from gluon_cdopt import ManifoldDense
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere)
+    >>> layer.initialize()
+    >>> layer.weight.set_data(mx.nd.array([[2, 0]]))
+    >>> effective_weight(layer.weight).asnumpy()
+    array([[0.8, 0. ]], dtype=float32)
+    """
+    weight = parameter.read_raw(param, ctx)
+    return in_current_mode(param.effective(weight)) if is_constrained(param) else weight
+
+
+def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> Tensor:
     """``sum(beta * ||C(W)||_F^2)`` over a network's constrained weights, each shared one once.
 
     Call it inside ``autograd.record()`` and add it to the vector of per-sample losses. After
@@ -124,7 +213,7 @@ def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> NDArray:
     Returns
     -------
     array
-        Of shape ``(1,)``, or ``()`` after ``npx.set_np()``.
+        Of shape ``(1,)``, or ``()`` after ``npx.set_np()``. Inside a hybridized block it is a symbol.
 
     Examples
     --------
@@ -136,13 +225,10 @@ def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> NDArray:
     >>> get_quad_penalty(layer).asscalar()
     4.5
     """
-    terms = [(param.penalty_param, param) for param in _constrained(net).values() if param.penalty_param]
-    if terms:
-        return weighted_penalty(terms, ctx)
-    params = list(net.collect_params().values())
-    if not params:
-        return as_scalar(mx.nd.zeros(1, ctx))
-    return as_scalar(mx.nd.zeros(1, ctx or params[-1].list_ctx()[0], params[-1].dtype))
+    params = [param for _, param in blocks.named_parameters(net).values()]
+    graphs.depend_on(params)
+    terms = {param: param.penalty_param for param in params if is_constrained(param)}
+    return parameter.penalty(terms, ctx, params[-1] if params else None)
 
 
 class Feasibility(NamedTuple):
@@ -161,8 +247,7 @@ class FeasibilityReport(dict[str, Feasibility]):
             return "No constrained parameters."
         table = [("parameter", "manifold", "raw ||C||", "effective ||C||")]
         table += [(name, repr(m), f"{raw:.2e}", f"{used:.2e}") for name, (m, raw, used) in self.items()]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return _table(table)
 
 
 def feasibility_report(net: Block) -> FeasibilityReport:
@@ -193,7 +278,7 @@ def feasibility_report(net: Block) -> FeasibilityReport:
     with mx.autograd.pause():
         for name, param in _constrained(net).items():
             weight, constraint = param.raw(), param.constraint
-            violations = constraint.violation(weight), constraint.violation(constraint.A(weight))
+            violations = constraint.violation(weight), constraint.effective_violation(weight)
             report[name] = Feasibility(constraint.manifold, *violations)
     return report
 
@@ -252,6 +337,8 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     projected = {name: _projected(name, param, tolerance) for name, param in _constrained(net).items()}
     frozen = blocks.independent_copy(net)
     for name, param in _constrained(frozen).items():
-        param.release()
-        param.assign(projected[name])
+        param.impose(Constraint(), projected[name])
+    for _, block in list(blocks.walk(frozen)):
+        if hasattr(block, "_bake"):  # It builds its kernel from several weights, which need happen only once.
+            block._bake()
     return frozen

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 from mxnet.gluon import Parameter
 
 from . import _checks
+from ._arrays import legacy
 from ._gluon.deconvolution import wait_until_readable
 from ._gluon.parameter import is_constrained
-from ._ops import legacy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = ["gram", "singular_values", "violation"]
 
 
 def _axes(ax: Axes | None) -> Axes:
+    import matplotlib.pyplot as plt  # Here, so that importing the package does not pay for it.
+
     ax = plt.subplots(layout="constrained")[1] if ax is None else ax
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins="auto"))
+    ax.xaxis.set_major_locator(plt.MaxNLocator(integer=True, nbins="auto"))
     return ax
 
 
@@ -128,7 +130,7 @@ def gram(weight: Any, ax: Axes | None = None) -> Axes:
     products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(weight)])
     limit = np.abs(products).max() or 1.0
     ax = _axes(ax)
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True, nbins="auto"))
+    ax.locator_params("y", integer=True)
     image = ax.imshow(products, cmap="RdBu_r", vmin=-limit, vmax=limit)
     ax.figure.colorbar(image, ax=ax, label="inner product")
     return ax

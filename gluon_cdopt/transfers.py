@@ -7,12 +7,115 @@ as ``weight_var_transfer``. Your own may use ``.reshape(shape)`` and ``.transpos
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Union
+
+import mxnet as mx
+import numpy as np
 
 from . import _checks
-from ._layout import Rearrangement
+from ._arrays import Tensor, from_numpy, legacy
+from ._checks import Shape
 
 __all__ = ["identity", "per_output", "row_major"]
+
+Transfer = Callable[[Shape], Any]
+
+
+@dataclass(frozen=True)
+class Rearrangement:
+    """Reshape to `split`, permute by `axes`, reshape to `matrix_shape`, and transpose if asked.
+
+    It unpacks as the triple that a transfer returns. `orientable` lets a constraint set `transposed`
+    to suit its manifold.
+    """
+
+    weight_shape: Shape
+    matrix_shape: Shape
+    split: Shape = ()
+    axes: Shape = ()
+    transposed: bool = False
+    orientable: bool = False
+
+    @property
+    def var_shape(self) -> Shape:
+        return self.matrix_shape[::-1] if self.transposed else self.matrix_shape
+
+    def weight_to_var(self, weight: Tensor) -> Tensor:
+        if self.axes:
+            weight = weight.reshape(self.split).transpose(self.axes)
+        matrix = weight if self._is_identity else weight.reshape(self.matrix_shape)
+        return matrix.transpose((1, 0)) if self.transposed else matrix
+
+    def var_to_weight(self, variable: Tensor) -> Tensor:
+        matrix = variable.transpose((1, 0)) if self.transposed else variable
+        if self.axes:
+            permuted = matrix.reshape(tuple(self.split[axis] for axis in self.axes))
+            matrix = permuted.transpose(tuple(np.argsort(self.axes).tolist()))
+        return matrix if self._is_identity else matrix.reshape(self.weight_shape)
+
+    @property
+    def _is_identity(self) -> bool:
+        return not self.axes and self.matrix_shape == self.weight_shape
+
+    def __len__(self) -> int:
+        return 3
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.weight_to_var, self.var_to_weight, self.var_shape)[index]
+
+
+class CustomLayout:
+    """The triple from a user's transfer, verified to be a pair of inverses."""
+
+    def __init__(self, transfer: Transfer, weight_shape: Shape, triple: Any) -> None:
+        self._source = (transfer, weight_shape)
+        if not (isinstance(triple, (tuple, list)) and len(triple) == 3 and all(map(callable, triple[:2]))):
+            raise TypeError(
+                f"weight_var_transfer must return (weight_to_var, var_to_weight, var_shape), got {triple!r}"
+            )
+        self.weight_to_var, self.var_to_weight = triple[:2]
+        self.var_shape = _checks.shape("weight_var_transfer's var_shape", triple[2])
+        with mx.autograd.pause():
+            self._verify(weight_shape)
+
+    def _verify(self, weight_shape: Shape) -> None:
+        subject = f"weight_var_transfer, for a weight of shape {weight_shape},"
+        if math.prod(self.var_shape) != math.prod(weight_shape):
+            raise ValueError(f"{subject} gives var_shape {self.var_shape}, which has another size")
+        probe = np.random.RandomState(0).standard_normal(weight_shape)
+        try:
+            variable = self.weight_to_var(from_numpy(probe))
+            if variable.shape != self.var_shape:
+                raise ValueError(f"{subject} says var_shape is {self.var_shape} but gives {variable.shape}")
+            returned = legacy(self.var_to_weight(variable)).asnumpy()
+        except mx.MXNetError as error:
+            raise ValueError(f"{subject} fails: {str(error).splitlines()[-1]}") from error
+        if returned.shape != weight_shape or not np.allclose(returned, probe):
+            raise ValueError(f"{subject} is not invertible: var_to_weight must undo weight_to_var")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return build_layout, self._source  # The triple is usually lambdas, which do not pickle.
+
+
+Layout = Union[Rearrangement, CustomLayout]
+
+
+def build_layout(transfer: Transfer, weight_shape: Shape) -> Layout:
+    result = transfer(weight_shape)
+    if isinstance(result, Rearrangement) and result.weight_shape == weight_shape:
+        return result
+    return CustomLayout(transfer, weight_shape, result)
+
+
+def per_transposed_filter(weight_shape: Shape, groups: int) -> Rearrangement:
+    """One row per output channel of a transposed convolution's ``(in, out / groups, *kernel)`` weight."""
+    inputs, outputs, taps = weight_shape[0] // groups, weight_shape[1], math.prod(weight_shape[2:])
+    split = (groups, inputs, outputs, taps)
+    return Rearrangement(
+        weight_shape, (groups * outputs, inputs * taps), split, (0, 2, 1, 3), orientable=True
+    )
 
 
 def per_output(weight_shape: Any, axis: int = 0) -> Rearrangement:

@@ -1,6 +1,6 @@
 """The axes that the suites are parametrized over."""
 
-from gluon_cdopt import _ops
+from gluon_cdopt import _kernels
 
 import mxnet as mx
 import pytest
@@ -26,4 +26,4 @@ def dtype(request):
 @pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
 def processor(request, monkeypatch):
     """The choice between MXNet's two matrix libraries depends on this; test both ways on any machine."""
-    monkeypatch.setattr(_ops, "HAS_AVX512", request.param)
+    monkeypatch.setattr(_kernels, "HAS_AVX512", request.param)

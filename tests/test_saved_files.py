@@ -1,6 +1,6 @@
 """Resuming from checkpoints, and opening what each release saved."""
 
-from gluon_cdopt.manifolds.stiefel import MAX_COLUMNS_WITHOUT_PROBES
+from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
 from tests import resumable
 from tests.support import ROOT, array, assert_close, assert_same_weights, load_export, ready, run_python
 

@@ -1,9 +1,8 @@
 """ManifoldTrainer in one process."""
 
 from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldTrainer, constrain, transfers
+from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
 from gluon_cdopt.manifolds import Oblique, SpecialOrthogonal, Sphere, Stiefel
-from gluon_cdopt.manifolds.stiefel import MAX_COLUMNS_WITHOUT_PROBES
-from gluon_cdopt.trainer import MAX_ENTRIES_TO_READ
 from tests.manifolds.cases import CASES, over
 from tests.oracles import effective_rows, formulas
 from tests.support import array, assert_close, assert_same_weights, normal, numpy, ready, sequential, snapshot
@@ -192,7 +191,7 @@ def test_a_batch_with_a_non_finite_gradient_can_be_skipped(poison, contexts, lay
     assert_same_weights(snapshot(net), snapshot(undisturbed))
 
 
-@pytest.mark.parametrize("width", [6, MAX_ENTRIES_TO_READ])
+@pytest.mark.parametrize("width", [6, 65536])
 def test_a_huge_finite_gradient_is_told_from_infinity(width):
     layer = ready(ManifoldDense(4, in_units=width, manifold_class=Stiefel))
     trainer = ManifoldTrainer(layer.collect_params(), "sgd")

@@ -14,7 +14,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, nn
 
-from .._ops import Tensor, as_kind, is_numpy_kind, legacy, operators
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy, operators
+from .._kernels import mirrored
 
 TRANSPOSED_CONVOLUTIONS = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 
@@ -38,7 +39,7 @@ def _deconvolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, **opti
         )
 
     grouped = weight.reshape((groups, -1, channels // groups, math.prod(kernel))).transpose((0, 2, 1, 3))
-    filters = F.reverse(grouped, axis=3).reshape((channels, -1, *kernel))
+    filters = mirrored(grouped, axis=3).reshape((channels, -1, *kernel))
     for axis, stride in enumerate(strides, start=2):
         x = x if stride == 1 else _insert_zeros(x, axis, stride)
     reach = tuple(step * (taps - 1) for step, taps in zip(dilation, kernel))

@@ -1,7 +1,6 @@
 """The manifolds, and the tools for writing another."""
 
-from .._constant import Constant
-from .._ops import operators
+from .._arrays import Constant, operators
 from .base import Manifold
 from .check import check_manifold
 from .flat import Euclidean, SkewSymmetric, Symmetric

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from .._ops import Tensor, identity_like, matmul, operators
+from .._arrays import Tensor, operators
+from .._kernels import identity_like, matmul
 from .base import DegeneratePoint, Manifold
 
 # Just above what float32 rounding leaves of a singular value that should be zero.
@@ -19,8 +19,9 @@ def transposed(values: np.ndarray) -> np.ndarray:
 
 
 def require_full_rank(singular_values: np.ndarray) -> None:
-    if (singular_values[..., -1] <= RANK_THRESHOLD * singular_values[..., 0]).any():
-        raise DegeneratePoint("the point is rank-deficient")
+    deficient = singular_values[..., -1] <= RANK_THRESHOLD * singular_values[..., 0]
+    if deficient.any():
+        raise DegeneratePoint("the point is rank-deficient", deficient)
 
 
 def polar_factor(values: np.ndarray) -> np.ndarray:
@@ -39,6 +40,7 @@ class GramManifold(Manifold):
     """Matrices ``(..., n, p)`` whose Gram matrix `G`, in some bilinear form, is the identity."""
 
     tall = True
+    block_axes = 2
 
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)
@@ -48,7 +50,6 @@ class GramManifold(Manifold):
                 "var_shape must be (..., n, p) with n >= p"
             )
         self._n, self._p = self.var_shape[-2:]
-        self._blocks = math.prod(self.var_shape[:-2])
 
     def _gram(self, X: Tensor) -> Tensor:
         raise NotImplementedError
@@ -58,12 +59,5 @@ class GramManifold(Manifold):
         return operators(X).elemwise_sub(gram, identity_like(gram))
 
     def A(self, X: Tensor) -> Tensor:
-        return self._mix(X, self._mixer(X))
-
-    def _mixer(self, X: Tensor) -> Tensor:
-        """``1.5 I - 0.5 G``, with shape ``(..., p, p)``."""
         gram = self._gram(X)
-        return operators(X).elemwise_add(identity_like(gram, 1.5), gram * -0.5)
-
-    def _mix(self, X: Tensor, mixer: Tensor) -> Tensor:
-        return matmul(X, mixer)
+        return matmul(X, operators(X).elemwise_add(identity_like(gram, 1.5), gram * -0.5))

@@ -9,7 +9,8 @@ import numpy as np
 import scipy.optimize
 from mxnet.ndarray import NDArray
 
-from .._ops import from_numpy, linear, norm, squared_norms
+from .._arrays import from_numpy
+from .._kernels import linear, norm, squared_norm
 
 Map = Callable[[NDArray], NDArray]
 
@@ -57,7 +58,7 @@ def _descend(C: Map, X: NDArray) -> NDArray:
         point = from_numpy(flat.reshape(X.shape), X.dtype, X.context)
         point.attach_grad()
         with mx.autograd.record():
-            value = squared_norms(C(point))
+            value = squared_norm(C(point))
         value.backward()
         return value.asnumpy().item(), point.grad.asnumpy().ravel().astype(np.float64)
 

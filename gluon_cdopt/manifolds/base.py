@@ -1,7 +1,8 @@
-"""The base class of every manifold."""
+"""The base class of every manifold, and the protocol by which one can be fast."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -12,30 +13,51 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from .. import _checks, _ops
-from .._ops import Tensor, norm
+from .. import _arrays, _checks
+from .._arrays import Tensor
+from .._checks import Shape
+from .._kernels import SMALL_ARRAY, norm, scale_rows, squared_norm, squared_norms
 from ..errors import InfeasibleWeightError
 from . import _numerical
 
 MAX_RESTORING_PASSES = 12
+# Restoring that moves a point by more than this share of its norm is no longer a correction.
+MAX_CORRECTION = 0.1
+
+Fold = Callable[[Tensor], Tensor]
+
+# Each short cut, with the methods whose formulas it takes for granted.
+_FORMULAS = ("C", "A", "_gram")
+_PROJECTIONS = (*_FORMULAS, "project", "closed_form_projection")
+_SHORT_CUTS = {
+    "fold": _FORMULAS,
+    "squared_violation": _FORMULAS,
+    "restore": _FORMULAS,
+    "any_batch": (*_PROJECTIONS, "cap_step", "restore"),
+    "for_transpose": (*_PROJECTIONS, "cap_step", "restore"),
+}
 
 
 class DegeneratePoint(Exception):
-    """Raised by a closed-form projection; `Manifold.project` reports it with the violation."""
+    """Raised by a closed-form projection. `where` marks the blocks that have none, if that is known."""
+
+    def __init__(self, cause: str, where: np.ndarray | None = None) -> None:
+        super().__init__(cause)
+        self.where = where
 
 
 def _on_variables(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
     @functools.wraps(method)
     def in_either_dialect(self: Any, X: Tensor) -> Tensor:
         try:
-            return _ops.legacy(method(self, X))
+            return _arrays.legacy(method(self, X))
         except TypeError:
             if not mx.npx.is_np_array():
                 raise
             # A subclass written with mx.np functions, which refuse legacy arrays.
-            return _ops.legacy(method(self, X.as_np_ndarray()))
+            return _arrays.legacy(method(self, X.as_np_ndarray()))
 
-    return _ops.any_array(in_either_dialect, "var_shape")
+    return _arrays.any_array(in_either_dialect, "var_shape")
 
 
 class Manifold:
@@ -43,8 +65,12 @@ class Manifold:
 
     A subclass writes `C`. That is enough to initialize, project and train in eager mode, for
     variables of up to 4,096 entries with up to 1,024 constraints. Writing `A` too lifts the limit,
-    and makes the manifold fast and hybridizable. Both methods are handed a legacy `NDArray` or
-    `Symbol` (see `operators`), and their result is converted back to the caller's kind of array.
+    and makes the manifold hybridizable. Both methods are handed a legacy `NDArray` or `Symbol` (see
+    `operators`), and their result is converted back to the caller's kind of array.
+
+    The rest is optional, and is all that the built-in manifolds use to be fast: the attributes below,
+    `start_from`, `closed_form_projection`, `squared_violation`, `fold`, `for_transpose`, `cap_step`
+    and `restore`. A subclass that changes a formula does not inherit the short cuts that rest on it.
 
     Parameters
     ----------
@@ -55,8 +81,19 @@ class Manifold:
     ----------
     var_shape : tuple of int
     tall : bool or None
-        Class attribute: whether a default layout should transpose a wide weight for this manifold.
-        None, the default, transposes it only when the wide shape has no feasible point.
+        Whether a default layout should transpose a wide weight for this manifold. None, the default,
+        transposes it only when the wide shape has no feasible point.
+    block_axes : int or None
+        How many trailing axes form a block that is constrained, and capped, by itself: 1 for rows,
+        2 for matrices, None for the whole variable.
+    any_batch : bool
+        Whether the formulas hold for a copy with other leading axes in its `var_shape`, where the
+        first may be -1. The trainer then stacks small weights. With ``block_axes = 1``, an embedding
+        maps and trains only the rows that a batch looks up.
+    has_inequalities : bool
+        Whether the set has a boundary. `A` does not dissolve it, and `C` includes the distance beyond it.
+    members : int
+        How many weights, or rows of a table, such a copy holds along its first axis.
 
     Examples
     --------
@@ -68,14 +105,23 @@ class Manifold:
     """
 
     tall: bool | None = None
+    block_axes: int | None = None
+    any_batch = False
     has_inequalities = False
-    # How many equal runs of the variable are constrained, and so capped, independently.
-    _blocks = 1
+    members = 1
 
     def __init_subclass__(cls) -> None:
+        if "_closed_form_projection" in vars(cls):  # Its name in 0.1.0.
+            cls.closed_form_projection = vars(cls)["_closed_form_projection"]  # type: ignore[method-assign]
         for name in ("C", "A", "project"):
             if name in vars(cls):
                 setattr(cls, name, _on_variables(vars(cls)[name]))
+
+        def depth(name: str) -> float:
+            return next((i for i, base in enumerate(cls.__mro__) if name in vars(base)), math.inf)
+
+        for name in [name for name, basis in _SHORT_CUTS.items() if min(map(depth, basis)) < depth(name)]:
+            setattr(cls, name, vars(Manifold)[name])
 
     def __init__(self, var_shape: Any) -> None:
         self.var_shape = _checks.shape("var_shape", var_shape)
@@ -113,15 +159,15 @@ class Manifold:
             raise InfeasibleWeightError(f"cannot project onto {self!r}: the point holds NaN or infinity")
         with mx.autograd.pause():
             try:
-                exact = self._closed_form_projection(values)
+                exact = self.closed_form_projection(values)
             except DegeneratePoint as cause:
                 message = f"cannot project onto {self!r}: {cause}. Init_point() draws a feasible point"
-                raise InfeasibleWeightError(message, self._violation(X)) from None
+                raise InfeasibleWeightError(message, norm(self.C(X))) from cause
             if exact is None:
                 point = _numerical.search_feasible_point(self.C, self.A, X.detach().copy())
             else:
-                point = _ops.from_numpy(exact, X.dtype, X.context)
-            violation = self._violation(point)
+                point = _arrays.from_numpy(exact, X.dtype, X.context)
+            violation = norm(self.C(point))
         if not violation <= math.sqrt(np.finfo(X.dtype).eps) * max(1.0, norm(point)):
             raise InfeasibleWeightError(
                 f"cannot project onto {self!r}: the best point found has ||C|| = {violation:.3g}. "
@@ -144,66 +190,98 @@ class Manifold:
         dtype = _checks.float_dtype("dtype", dtype)
 
         def draw() -> Any:
-            scale = math.sqrt(self._blocks / math.prod(self.var_shape))
+            scale = self._block_size**-0.5
             noise = mx.nd.random.normal(scale=scale, shape=self.var_shape, dtype=dtype, ctx=ctx)
-            return _ops.in_current_mode(self.project(noise))
+            return _arrays.in_current_mode(self.start_from(noise))
 
         try:
             return draw()
         except InfeasibleWeightError:
             return draw()  # About one large square draw in a hundred is numerically singular.
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray | None:
-        """The projection of a finite float64 point, or None to search for it numerically."""
+    def start_from(self, drawn: NDArray) -> NDArray:
+        """Where a weight starts whose initializer drew `drawn`: by default, at its projection."""
+        return self.Init_point(drawn)
+
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray | None:
+        """The projection of a finite float64 point (shape `var_shape`), or None to search for it."""
         return None
 
-    def _for_transpose(self) -> Manifold | None:
+    def squared_violation(self, X: Tensor) -> Tensor:
+        """``||C(X)||_F^2`` of a legacy array or symbol, with shape ``(1, 1)``, differentiable."""
+        return squared_norm(self.C(X))
+
+    def squared_violations(self, X: NDArray) -> NDArray:
+        """``||C||_F^2`` of each of the `members` of `X`, with shape ``(members, 1)``. For `restore`."""
+        residual = self.C(X)
+        return squared_norms(residual, residual.size // self.members)
+
+    def fold(self, X: Tensor, rows: int, axis: int | None) -> Fold | None:
+        """A way for a layer to apply `A` to its activations, where that is cheaper than ``A(X)``.
+
+        Parameters
+        ----------
+        X : legacy array or symbol, a matrix of shape `var_shape`
+        rows : int
+            About how many rows the activations have.
+        axis : 0, 1 or None
+            Which factor `M` the layer can use: ``A(X) = M @ X``, ``A(X) = X @ M.T``, or a number.
+
+        Returns
+        -------
+        callable or None
+            From ``h`` of shape ``(rows, var_shape[axis])`` to ``h @ M.T``. With None, the layer uses `A`.
+        """
+        return None
+
+    def for_transpose(self) -> Manifold | None:
         """The same set written for ``X.T``, where that spares a layout its two transpositions."""
         return None
 
-    def _violation(self, X: NDArray) -> float:
-        return norm(self.C(X))
+    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+        """The end of the step from `old` to `new`, cut to `fraction` of each block's norm. Never waits."""
+        length = self._block_size
+        sizes, steps = squared_norms(old, length), squared_norms(new - old, length)
+        # A block at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
+        nothing = steps * 0
+        excess = mx.nd.where(sizes, steps / (sizes * fraction**2), nothing)
+        kept = mx.nd.maximum(excess, 1).rsqrt() + nothing
+        return (scale_rows(new, kept, length) + scale_rows(old, 1 - kept, length)).reshape(self.var_shape)
 
-    def _squared_violation(self, X: NDArray) -> NDArray:
-        """``||C(X)||_F^2`` with shape ``(1, 1)``, differentiable."""
-        return _ops.squared_norms(self.C(X))
+    def restore(self, X: NDArray, tolerance: float) -> Any:
+        """A point near `X` with ``||C(A(.))||_F <= tolerance`` in each member: `X` itself if it is one.
 
-    def _cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
-        """Shorten the step from `old` to `new` to `fraction` of each block's norm; `new` if it fits."""
-        step = new - old
-        pending = [_ops.squared_norms(array, self._blocks) for array in (step, old)]
-        lengths, sizes = (np.sqrt(squares.asnumpy()) for squares in pending)
-        if not np.isfinite(lengths).all():
-            return old
-        too_long = (lengths > fraction * sizes) & (sizes > 0)
-        if not too_long.any():
-            return new
-        factors = np.divide(fraction * sizes, lengths, out=np.ones_like(sizes), where=too_long)
-        shrink = _ops.from_numpy(factors, old.dtype, old.context)
-        return old + _ops.scale_rows(step, shrink, self.var_shape, self._blocks)
+        Return None if there is no cheap way, or `X` is not finite; the trainer then projects, or
+        shortens the step. Keep no state between calls. To look at values, write a generator:
+        ``a, b = yield [array_a, array_b]`` gives them in NumPy, in one wait that all weights share.
+        """
+        points = [X]
+        violations: list[float] = []
+        while len(points) <= MAX_RESTORING_PASSES:
+            # A pass that may not be needed costs less than a second wait.
+            for _ in range(3 if X.size <= SMALL_ARRAY else 2):
+                points.append(self.A(points[-1]))
+            size, moved, *fresh = yield [
+                *(squared_norms(array, X.size // self.members) for array in (X, points[-1] - X)),
+                *map(self.squared_violations, points[len(violations) :]),
+            ]
+            violations += [math.sqrt(squares.max()) for squares in fresh]
+            for point, before, after in zip(points, violations, violations[1:]):
+                if not before < 1:  # Further out, A may diverge or flip signs.
+                    return None
+                if after <= tolerance / 2:
+                    return point if point is X or (moved <= MAX_CORRECTION**2 * size).all() else None
+                if not after < before:
+                    return None
+        return None
 
-    def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        """A point near `X` with ``||C(A(.))||_F <= tolerance``; `X` itself if it is one."""
-        point, violation = X, self._violation(X)
-        for _ in range(MAX_RESTORING_PASSES):
-            if not violation < 1:  # Further out, A may diverge or flip signs.
-                break
-            effective = self.A(point)
-            remaining = self._violation(effective)
-            if remaining <= tolerance / 2:
-                return point
-            if not remaining < violation:
-                break
-            point, violation = effective, remaining
-        return self._restore_by_projection(X, tolerance)
+    @property
+    def _block_size(self) -> int:
+        return math.prod(self.var_shape[-self.block_axes :] if self.block_axes else self.var_shape)
 
-    def _restore_by_projection(self, X: NDArray, tolerance: float) -> NDArray:
-        point = self.project(X)
-        violation = self._violation(self.A(point))
-        if not violation <= tolerance:
-            raise InfeasibleWeightError(
-                f"rounding alone leaves ||C|| = {violation:.3g} on {self!r}, above the tolerance "
-                f"{tolerance:.3g}. Raise the tolerance, or use float64",
-                violation,
-            )
-        return point
+    def _batch_of(self, members: int, shape: Shape) -> Manifold:
+        """A copy of a manifold with `any_batch`, for `members` variables of `shape` along a first axis."""
+        batch = copy.copy(self)
+        batch.block_axes = self.block_axes or len(self.var_shape)
+        batch.members, batch.var_shape = members, (members, *shape)
+        return batch

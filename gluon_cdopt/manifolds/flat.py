@@ -7,21 +7,20 @@ from typing import Any
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from .._ops import Tensor, operators, swap_last_axes
+from .._arrays import Tensor, operators
+from .._kernels import swap_last_axes
+from .._reads import Task
 from .base import Manifold
 
 
 class _Subspace(Manifold):
     tall = False
 
-    def _cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
-        return new  # A is valid at any distance.
-
-    def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        return X if self._violation(X) <= tolerance else self.A(X)
-
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         return self.A(values)
+
+    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+        return new  # A is valid at any distance.
 
 
 class Euclidean(_Subspace):
@@ -45,6 +44,8 @@ class Euclidean(_Subspace):
 
 
 class _SignedSymmetry(_Subspace):
+    block_axes = 2
+    any_batch = True
     _sign: int
 
     def __init__(self, var_shape: Any) -> None:
@@ -60,6 +61,12 @@ class _SignedSymmetry(_Subspace):
 
     def A(self, X: Tensor) -> Tensor:
         return (X + self._mirror(X)) / 2
+
+    def restore(self, X: NDArray, tolerance: float) -> Task:
+        (squares,) = yield [self.squared_violations(X)]
+        if not np.isfinite(squares).all():
+            return None
+        return X if squares.max() <= tolerance**2 else self.A(X)
 
 
 class Symmetric(_SignedSymmetry):

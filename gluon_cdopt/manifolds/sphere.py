@@ -3,81 +3,77 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from .._ops import (
-    Tensor,
-    gradient_only,
-    inner,
-    needs_gradient,
-    operators,
-    scale_rows,
-    squared_norms,
-    stop_gradient,
-)
-from .base import DegeneratePoint, Manifold
-
-# Up to these lengths, a float32 product gives a squared norm to 1e-5 on every BLAS kernel tried.
-LONGEST_ACCURATE_VECTOR = 2**20
-LONGEST_ACCURATE_ROW = 2**18
-
-
-def _squared_norm_in_pieces(X: Tensor, length: int) -> Tensor:
-    vector, step = X.reshape((-1,)), LONGEST_ACCURATE_VECTOR
-    fixed = stop_gradient(vector)
-    pieces = (fixed.slice_axis(axis=0, begin=i, end=min(i + step, length)) for i in range(0, length, step))
-    value = operators(X).add_n(*(inner(piece, piece) for piece in pieces))
-    # Each piece's own gradient would be as large as X.
-    return value + 2 * gradient_only(inner(vector, fixed)) if needs_gradient(X) else value
+from .. import _kernels
+from .._arrays import Tensor, from_numpy, operators
+from .._kernels import scale_rows, squared_norm, squared_norms
+from .._reads import Task
+from .base import DegeneratePoint, Fold, Manifold
 
 
 class UnitBlocks(Manifold):
-    """Each of `_blocks` equal runs of the variable has norm one."""
+    """Each block of the variable has norm one."""
 
     tall = False
-    _residual_shape: tuple[int, ...] = (1,)
+    any_batch = True
+
+    @property
+    def _is_one_block(self) -> bool:
+        return self._block_size == math.prod(self.var_shape)
 
     def C(self, X: Tensor) -> Tensor:
-        return (self._squares(X) - 1).reshape(self._residual_shape)
+        leading = self.var_shape[: -self.block_axes] if self.block_axes else ()
+        return (self._squares(X) - 1).reshape((*leading, 1))
 
     def A(self, X: Tensor) -> Tensor:
-        return scale_rows(X, self._factors(X), self.var_shape, self._blocks)
+        return self._scaled(X, self._factors(X))
 
     def _squares(self, X: Tensor) -> Tensor:
-        length = math.prod(self.var_shape) // self._blocks
-        if self._blocks == 1:
-            return (
-                squared_norms(X) if length <= LONGEST_ACCURATE_VECTOR else _squared_norm_in_pieces(X, length)
-            )
-        if length <= LONGEST_ACCURATE_ROW:
-            return squared_norms(X, self._blocks)
-        return X.reshape((self._blocks, -1)).square().sum(axis=1, keepdims=True)  # Slow, but compensated.
+        return (squared_norm if self._is_one_block else squared_norms)(X, self._block_size)
 
     def _factors(self, X: Tensor) -> Tensor:
         """What `A` multiplies each block by, with shape ``(blocks, 1)``."""
         return 2 / (1 + self._squares(X))
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        blocks = values.reshape(self._blocks, -1)
+    def _scaled(self, X: Tensor, factors: Tensor) -> Tensor:
+        if self._is_one_block:
+            return operators(X).dot(factors, X.reshape((1, -1))).reshape(self.var_shape)
+        return scale_rows(X, factors, self._block_size).reshape(self.var_shape)
+
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+        blocks = values.reshape(-1, self._block_size)
         largest = np.abs(blocks).max(axis=1, keepdims=True)
         if not largest.all():
-            raise DegeneratePoint("it is zero" if self._blocks == 1 else f"row {largest.argmin()} is zero")
+            cause = "it is zero" if self._is_one_block else f"row {largest.argmin()} is zero"
+            raise DegeneratePoint(cause, largest == 0)
         blocks = blocks / largest
         return (blocks / np.linalg.norm(blocks, axis=1, keepdims=True)).reshape(values.shape)
 
-    def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        squares = self._squares(X)
-        values = squares.asnumpy().astype(np.float64)
-        rounding = 8 * np.finfo(X.dtype).eps * math.sqrt(self._blocks)
-        if rounding > tolerance / 2 or not ((values > 1e-6) & (values < 1e6)).all():
-            return super()._restore(X, tolerance)
+    def fold(self, X: Tensor, rows: int, axis: int | None) -> Fold | None:
+        if axis != 0 and not self._is_one_block:
+            return None
+        outputs = min(self.var_shape) if axis is None else self.var_shape[axis]
+        if _kernels.cheapest({"weight": math.prod(self.var_shape), "scaled": rows * outputs}) == "weight":
+            return None
+        factors = self._factors(X).reshape((1, -1))
+        return lambda h: operators(h).broadcast_mul(h, factors)
+
+    def restore(self, X: NDArray, tolerance: float) -> Task:
+        if 2 * np.finfo(X.dtype).eps * math.sqrt(X.size / self._block_size / self.members) > tolerance:
+            return (yield from super().restore(X, tolerance))  # Rounding matters, so it must be measured.
+        (squares,) = yield [self._squares(X)]
+        squares = squares.astype(np.float64).reshape(self.members, -1)
+        if not ((squares > 1e-6) & (squares < 1e6)).all():
+            return None
         # A leaves a block of squared norm s with the residual -((s - 1) / (s + 1))^2.
-        if np.linalg.norm(((values - 1) / (values + 1)) ** 2) <= tolerance / 2:
+        drifted = np.linalg.norm(((squares - 1) / (squares + 1)) ** 2, axis=1, keepdims=True) > tolerance / 2
+        if not drifted.any():
             return X
-        return scale_rows(X, operators(X).rsqrt(squares), self.var_shape, self._blocks)
+        factors = np.where(drifted, squares**-0.5, 1).reshape(-1, 1)
+        return self._scaled(X, from_numpy(factors, X.dtype, X.context))
 
 
 class Sphere(UnitBlocks):
@@ -109,7 +105,4 @@ class Oblique(UnitBlocks):
     [[0.6, 0.8], [0.0, 1.0]]
     """
 
-    def __init__(self, var_shape: Any) -> None:
-        super().__init__(var_shape)
-        self._blocks = math.prod(self.var_shape[:-1])
-        self._residual_shape = (*self.var_shape[:-1], 1)
+    block_axes = 1

@@ -10,26 +10,16 @@ from typing import Any
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from .._constant import Constant
-from .._ops import (
-    Tensor,
-    from_numpy,
-    gradient_only,
-    gram,
-    half_gram,
-    identity_like,
-    inner,
-    linear,
-    matmul,
-    norm,
-    times,
-)
+from .. import _kernels
+from .._arrays import Constant, Tensor, from_numpy, gradient_only, stop_gradient
+from .._kernels import ELEMENTWISE_COST, OPERATOR_COST, identity_like, inner, times, trained_linear
+from .._reads import Task, provided
 from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
-from .base import MAX_RESTORING_PASSES, Manifold
+from .base import MAX_RESTORING_PASSES, Fold, Manifold
 
 PROBE_COUNT = 16
-# Probing takes four thin products, each bound by memory; up to here the Gram matrix costs no more.
-MAX_COLUMNS_WITHOUT_PROBES = 128
+# Sixteen probes underestimate the drift by more than this factor once in 10^9.
+PROBE_MARGIN = 4
 
 
 @functools.lru_cache(maxsize=64)
@@ -54,92 +44,115 @@ class Stiefel(GramManifold):
     True
     """
 
+    any_batch = True
     _by_rows = False
 
-    @property
-    def _is_built_in(self) -> bool:
-        """False for a user's subclass, whose formulas may not allow the short cuts."""
-        return type(self) in (Stiefel, Grassmann, SpecialOrthogonal)
-
-    def _for_transpose(self) -> Manifold | None:
-        if not self._is_built_in:
-            return None
+    def for_transpose(self) -> Manifold | None:
         twin = copy.copy(self)
         twin._by_rows = True
         twin.var_shape = (*self.var_shape[:-2], self._p, self._n)
         return twin
 
-    def _gram(self, X: Tensor) -> Tensor:
-        return gram(X, self.var_shape, self._by_rows)
+    def _gram(self, X: Tensor, scale: float = 1.0) -> Tensor:
+        return _kernels.gram(X, self.var_shape, self._by_rows, scale)
 
-    def _mix(self, X: Tensor, mixer: Tensor) -> Tensor:
-        if not self._by_rows:
-            return self._times_transpose(X, mixer, self._p)
-        return times(mixer, X, self._p, self._n) if len(self.var_shape) == 2 else matmul(mixer, X)
+    def A(self, X: Tensor) -> Tensor:
+        if self._n * self._p <= _kernels.SMALL_ARRAY:  # Building the identity takes five operators.
+            return 1.5 * X + self._mix(X, self._gram(X, -0.5))
+        return self._mix(X, self._mixer(X))
 
-    def _times_transpose(self, a: Tensor, b: Tensor, rows_of_b: int) -> Tensor:
-        return linear(a, b, rows_of_b) if len(self.var_shape) == 2 else matmul(a, b, transpose_b=True)
+    def _mixer(self, X: Tensor) -> Tensor:
+        """``1.5 I - 0.5 G``, with shape ``(..., p, p)``."""
+        part = self._gram(X, -0.5)
+        return part + identity_like(part, 1.5)
 
-    def _squared_violation(self, X: NDArray) -> NDArray:
-        if not self._is_built_in:
-            return super()._squared_violation(X)
-        half = half_gram(X, self.var_shape, self._by_rows)
-        residual = half.detach() - identity_like(half)
+    def _mix(self, X: Tensor, symmetric: Tensor) -> Tensor:
+        if self._by_rows:
+            return times(symmetric, X, self.var_shape)
+        return times(X, symmetric, self.var_shape, transposed=True)
+
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+        return polar_factor(values)
+
+    def squared_violation(self, X: Tensor) -> Tensor:
+        half = _kernels.half_gram(X, self.var_shape, self._by_rows)
+        residual = stop_gradient(half) - identity_like(half)
         # The gradient is 4 X C: one product, and no backward pass over the p by p matrices.
         return inner(residual, residual) + 4 * gradient_only(inner(half, residual))
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        return polar_factor(values)
-
-    def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        # Both fast paths rest on C(A(X)) = C^3 / 4 - 3 C^2 / 4, and ignore rounding.
-        rounding = 2 * np.finfo(X.dtype).eps * math.sqrt(self._blocks) * self._p
-        if rounding > tolerance or not self._is_built_in:
-            return super()._restore(X, tolerance)
-        small = self._p <= MAX_COLUMNS_WITHOUT_PROBES
-        point = self._restore_exactly(X, tolerance) if small else self._restore_by_probing(X, tolerance)
-        return self._restore_by_projection(X, tolerance) if point is None else point
-
-    def _restore_exactly(self, X: NDArray, tolerance: float) -> NDArray | None:
-        identity = np.eye(self._p, dtype=X.dtype)
-        residual = self._gram(X).asnumpy() - identity
-        square = residual @ residual
-        drift = np.linalg.norm(square)
-        if drift <= tolerance / 2:
-            return X
-        if not drift < 0.5:  # The Gram matrix may be too ill-conditioned to invert.
+    def fold(self, X: Tensor, rows: int, axis: int | None) -> Fold | None:
+        if axis is None:
             return None
-        if drift**3 <= tolerance / 16:  # Three terms of the series leave ||C|| under drift^1.5.
-            inverse_root = identity - residual / 2 + 3 / 8 * square
-        else:
-            inverse_root = symmetric_power(identity + residual.astype(np.float64), -0.5)
-        return self._mix(X, from_numpy(inverse_root, X.dtype, X.context))
+        (units, width), size, p = self.var_shape, self._n * self._p, self._p
+        # What each form adds to a forward and backward pass, in multiply-adds.
+        mixer = 2 * size * p + ELEMENTWISE_COST * (size + 8 * p**2)
+        costs = {"weight": mixer + 3 * size * p}
+        if axis == (0 if self._by_rows else 1):
+            costs["gram"] = mixer + 3 * rows * p**2 + 4 * OPERATOR_COST
+        if axis == 0:
+            passes = 2 * size + 6 * rows * units
+            costs["gram-free"] = 6 * rows * size + ELEMENTWISE_COST * passes + 4 * OPERATOR_COST
+        form = _kernels.cheapest(costs)
+        if form == "gram":
+            return functools.partial(trained_linear, weight=self._mixer(X), shape=(p, p))
+        if form == "gram-free":
+            return lambda h: 1.5 * h + trained_linear(times(-0.5 * h, X, (rows, width)), X, self.var_shape)
+        return None
 
-    def _restore_by_probing(self, X: NDArray, tolerance: float) -> NDArray | None:
+    def restore(self, X: NDArray, tolerance: float) -> Task:
+        # Both fast ways rest on C(A(X)) = C^3 / 4 - 3 C^2 / 4, and ignore rounding.
+        matrices = X.size / self._block_size / self.members
+        if 2 * np.finfo(X.dtype).eps * math.sqrt(matrices) * self._p > tolerance:
+            return super().restore(X, tolerance)
+        if self._p <= _kernels.MAX_COLUMNS_WITHOUT_PROBES:
+            return self._restore_exactly(X, tolerance)
+        return self._restore_by_probing(X, tolerance)
+
+    def _restore_exactly(self, X: NDArray, tolerance: float) -> Task:
+        (gram,) = yield [self._gram(X)]
+        if not np.abs(gram).max() < 1e3:
+            return None
+        identity = np.eye(self._p, dtype=X.dtype)
+        residual = gram.reshape(self.members, -1, self._p, self._p) - identity
+        square = residual @ residual
+        drift = np.linalg.norm(square.reshape(self.members, -1), axis=1)
+        if drift.max() <= tolerance / 2:
+            return X
+        inverse_root = identity - residual / 2 + 3 / 8 * square
+        inverse_root[drift <= tolerance / 2] = identity
+        far = drift**3 > tolerance / 16  # Nearer, three terms of the series leave ||C|| under drift^1.5.
+        if far.any():
+            far_grams = identity + residual[far].astype(np.float64)
+            if drift.max() >= 0.5 and np.abs(np.linalg.eigvalsh(far_grams) - 2.125).max() > 1.875:
+                return None  # Outside [1/4, 4], the Gram matrix is too ill-conditioned to invert.
+            inverse_root[far] = symmetric_power(far_grams, -0.5)
+        return self._mix(X, from_numpy(inverse_root.reshape(gram.shape), X.dtype, X.context))
+
+    def _restore_by_probing(self, X: NDArray, tolerance: float) -> Task:
         for _ in range(MAX_RESTORING_PASSES):
-            drift = self._estimate_drift(X)
-            # With this margin, 16 probes pass a weight that breaks the tolerance once in 10^9.
-            if drift <= tolerance / 4:
-                return X
-            if not math.isfinite(drift):
+            (image,) = yield [self._probe(X)]
+            drift = float(np.linalg.norm(image.reshape(self.members, -1).astype(np.float64), axis=1).max())
+            bound = PROBE_MARGIN * drift
+            if not drift < 1e12:
                 break
             if drift > 1:  # Bring the largest singular value under sqrt(2), where A contracts.
                 X = X / math.sqrt((1 + math.sqrt(drift)) / 2)
-            X = self.A(X)
-            if drift**2 <= tolerance / 16:
-                return X
+            for passes in range(MAX_RESTORING_PASSES):
+                if bound <= tolerance:
+                    return X
+                if passes and (bound >= 1 or X.size * self._p > _kernels.MAX_BLIND_PASS):
+                    break
+                X, bound = self.A(X), bound**2
         return None
 
-    def _estimate_drift(self, X: NDArray) -> float:
-        """Estimate ``||C(X)^2||_F`` without forming the Gram matrix."""
-        vectors = _probes(self.var_shape[:-2], self._p).like(X)
+    def _probe(self, X: NDArray) -> NDArray:
+        """Vectors whose norm estimates ``||C(X)^2||_F``, without the Gram matrix."""
+        batch = self.var_shape[:-2]
+        vectors = _probes(batch, self._p).like(X)
         for _ in range(2):
-            if self._by_rows:
-                image = self._times_transpose(matmul(vectors, X), X, self._p)
-            else:
-                image = matmul(self._times_transpose(vectors, X, self._n), X)
-            vectors = image - vectors
-        return norm(vectors)
+            long = times(vectors, X, (*batch, PROBE_COUNT, self._n), transposed=not self._by_rows)
+            vectors = times(long, X, vectors.shape, transposed=self._by_rows) - vectors
+        return vectors
 
 
 class Grassmann(Stiefel):
@@ -176,18 +189,23 @@ class SpecialOrthogonal(Stiefel):
     1.0
     """
 
+    any_batch = True
+    for_transpose = Stiefel.for_transpose
+
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)
         if self._n != self._p:
             raise ValueError(f"SpecialOrthogonal needs a square var_shape (..., n, n), got {self.var_shape}")
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         left, singular_values, right = np.linalg.svd(values)
         require_full_rank(singular_values)
         left[..., -1] *= np.sign(np.linalg.det(left @ right))[..., None]
         return left @ right
 
-    def _restore(self, X: NDArray, tolerance: float) -> NDArray:
-        point = super()._restore(X, tolerance)
-        signs, _ = np.linalg.slogdet(point.asnumpy())
-        return point if (signs > 0).all() else self._restore_by_projection(X, tolerance)
+    def restore(self, X: NDArray, tolerance: float) -> Task:
+        # Restoring keeps the determinant's sign.
+        def is_rotation(values: np.ndarray) -> bool:
+            return bool(np.isfinite(values).all() and (np.linalg.slogdet(values)[0] > 0).all())
+
+        return provided(is_rotation, X, super().restore(X, tolerance))

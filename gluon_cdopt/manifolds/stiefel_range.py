@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._constant import Constant
-from .._ops import Tensor, gram, identity_like, matmul, operators
+from .._arrays import Constant, Tensor, operators
+from .._kernels import gram, identity_like, matmul
 from ._matrix import GramManifold, polar_factor, transposed
 
 
@@ -55,7 +55,7 @@ class StiefelRange(GramManifold):
         correction = matmul(matmul(G - identity_like(G, 2), along, transpose_b=True), along)
         return matmul(X, identity_like(G, 1.5) - G / 2 + correction) + matmul(e, along)
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         e, frame = self.e_vec.value, polar_factor(values)
         # Take the direction of the span that is closest to e, and turn it onto e.
         along = transposed(frame) @ e

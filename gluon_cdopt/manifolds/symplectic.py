@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._ops import Tensor, identity_like, matmul, operators, swap_last_axes
+from .._arrays import Tensor, operators
+from .._kernels import identity_like, matmul, swap_last_axes
 from ._matrix import GramManifold, require_full_rank
 from ._numerical import MAX_POLISHING_STEPS
 
@@ -29,6 +30,8 @@ class SymplecticStiefel(GramManifold):
     1.0
     """
 
+    any_batch = True
+
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)
         if self._n % 2 or self._p % 2:
@@ -48,7 +51,7 @@ class SymplecticStiefel(GramManifold):
         gram = self._gram(X)
         return identity_like(gram) - gram
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         near = np.linalg.norm(self.C(values), ord=2, axis=(-2, -1), keepdims=True) < 0.9
         if not near.all():
             require_full_rank(np.linalg.svd(values, compute_uv=False))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._constant import Constant
-from .._ops import Tensor, linear, matmul, operators, swap_last_axes
+from .._arrays import Constant, Tensor, operators
+from .._kernels import linear, matmul, swap_last_axes
 from ._matrix import GramManifold, polar_factor, symmetric_power, transposed
 
 
@@ -28,7 +28,7 @@ class _Weighted(GramManifold):
     def _gram(self, X: Tensor) -> Tensor:
         return matmul(linear(swap_last_axes(X, len(self.var_shape)), self.B.like(X), self._n), X)
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         scales = np.sqrt(np.where(self._eigenvalues == 0, 1, np.abs(self._eigenvalues)))[:, None]
         coordinates = scales * (self._eigenvectors.T @ values)
         solved = _solve_positive_part(coordinates, np.sign(self._eigenvalues))
@@ -109,9 +109,9 @@ class Hyperbolic(_Weighted):
         cross = matmul(top, bottom, transpose_a=True)
         return cross + swap_last_axes(cross, len(self.var_shape))
 
-    def _closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         if not self._swaps_halves:
-            return super()._closed_form_projection(values)
+            return super().closed_form_projection(values)
         signs = np.repeat([1, -1], self._n // 2)
         return _sum_and_difference(_solve_positive_part(_sum_and_difference(values), signs))
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import HybridBlock
-from mxnet.ndarray import NDArray
 
 from .. import _checks
-from .._attach import attach, recipe_for
-from .._gluon import blocks
-from .._gluon.parameter import ManifoldParameter, is_constrained
-from .._layout import Transfer
-from .._ops import Tensor
-from .._penalty import weighted_penalty
+from .._arrays import Tensor, in_current_mode
+from .._gluon import blocks, parameter
+from .._gluon.parameter import ManifoldParameter, folds, is_constrained
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean, Manifold
+from ..transfers import Transfer
+from ._inputs import check_input, floating
 
 SIZES = ("units", "channels", "groups", "hidden_size", "num_layers", "input_dim", "output_dim")
 INFERABLE_SIZES = ("in_units", "in_channels", "input_size")
@@ -42,18 +41,18 @@ class ConstrainedLayer(HybridBlock):
         weight_var_transfer: Transfer | None,
         manifold_args: Mapping[str, Any] | None,
     ) -> None:
-        penalty_param = _checks.number("penalty_param", penalty_param, allow_zero=True)
         for param in self._weights:
-            recipe = recipe_for(self, param, manifold_class, weight_var_transfer, manifold_args)
+            keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args
+            constraint = blocks.constraint_for(self, param, *keywords)
             if not is_constrained(param):
-                attach(self, param, recipe, penalty_param)
+                blocks.attach(self, param, constraint, parameter.prepare(param, constraint))
             elif (
-                not (recipe.is_free or recipe.same_manifold(param.recipe))
-                or penalty_param not in (0, param.penalty_param)
-                or weight_var_transfer not in (None, param.recipe.transfer)
+                not (constraint.is_free or constraint.same_manifold(param.declared))
+                or constraint.beta not in (0, param.penalty_param)
+                or weight_var_transfer not in (None, param.declared.transfer)
             ):
                 raise ValueError(
-                    f"the shared weight {param.name} is already on {param.recipe.name} with penalty_param="
+                    f"the shared weight {param.name} is already on {param.declared.name} with penalty_param="
                     f"{param.penalty_param}. Repeat its constraint keywords, or leave them out"
                 )
         blocks.adopt_parameters(self)
@@ -71,7 +70,6 @@ class ConstrainedLayer(HybridBlock):
 
     @penalty_param.setter
     def penalty_param(self, value: float) -> None:
-        value = _checks.number("penalty_param", value, allow_zero=True)
         for param in self._weights:
             param.penalty_param = value
 
@@ -83,22 +81,19 @@ class ConstrainedLayer(HybridBlock):
         """The constraint's residual for a raw `weight`, with the shape that the manifold gives it."""
         return self._weights[0].constraint.C(weight)
 
-    def quad_penalty(self, ctx: mx.Context | None = None) -> NDArray:
+    def quad_penalty(self, ctx: mx.Context | None = None) -> Tensor:
         """``||C(W)||_F^2`` summed over the layer's weights, on `ctx`: differentiable, not times beta."""
-        return weighted_penalty([(1.0, param) for param in self._weights], ctx)
+        return parameter.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
 
     def feasibility(self) -> float:
         """``||C(W)||_F`` of the raw weight, or of all of them together."""
         return math.hypot(*(param.constraint.violation(param.raw()) for param in self._weights))
 
-    def cast(self, dtype: Any) -> None:
-        super().cast(_checks.float_dtype("dtype", dtype))
-
     def _describe(self) -> str:
         return super().__repr__()
 
     def __repr__(self) -> str:
-        return f"{self._describe()[:-1]}, manifold={self._weights[0].recipe.name})"
+        return f"{self._describe()[:-1]}, manifold={self._weights[0].declared.name})"
 
     def __getstate__(self) -> dict[str, Any]:
         return blocks.state_without_graph(self)
@@ -110,6 +105,7 @@ class StockTwin(ConstrainedLayer):
     _stock_signature: inspect.Signature
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         stock = cls.__bases__[-1]
         if stock.__module__.startswith("mxnet."):
             cls._stock_signature = inspect.signature(stock)
@@ -136,3 +132,12 @@ class StockTwin(ConstrainedLayer):
                 call.arguments[name] = _checks.float_dtype(name, value)
         super().__init__(*call.args, **call.kwargs)
         self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+
+
+class FeedforwardTwin(StockTwin):
+    """A twin that multiplies its one input by its `weight`."""
+
+    @folds
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        check_input(self, x, self.weight.dtype)
+        return super().hybrid_forward(F, in_current_mode(floating(x, self.weight.dtype)), weight, bias)

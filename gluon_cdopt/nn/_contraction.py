@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import mxnet as mx
 
+from .. import _kernels
+from .._arrays import Tensor, needs_gradient, operators
 from .._checks import Shape
 from .._gluon.parameter import ManifoldParameter
-from .._ops import Tensor, linear, needs_gradient, operators, trained_linear
-
-# Entries of the intermediate that one input row may hold at a time; wider layers work in pieces.
-MAX_INTERMEDIATE_PER_ROW = 8192
+from .._kernels import MAX_INTERMEDIATE_PER_ROW, linear, split_rows, trained_linear
+from ..manifolds.base import Fold
 
 
 def is_trained(weight: ManifoldParameter) -> bool:
@@ -32,28 +32,30 @@ class BilinearForm:
     def __call__(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
         out, in1, in2 = self.shape
         # All orders do the same large product. They differ in the entries that they move besides.
-        costs = {
-            self._through_second: self.rows * out * in1,
-            self._through_first: self.rows * out * in2 + math.prod(self.shape),
-        }
+        costs = {"second": self.rows * out * in1, "first": self.rows * out * in2 + math.prod(self.shape)}
         if self._pairs_fit:
-            costs[self._through_pairs] = self.rows * in1 * in2
-        return min(costs, key=costs.__getitem__)(x1, x2, weight)
+            costs["pairs"] = self.rows * in1 * in2
+        order = _kernels.cheapest(costs)
+        if order == "pairs":
+            return self._from_pairs(self._pairs(x1, x2), weight)
+        if order == "first":
+            return self._in_pieces(x2, x1, weight.transpose((0, 2, 1)), kept_axis=2)
+        return self._in_pieces(x1, x2, weight, kept_axis=1)
 
     @property
-    def can_mix_inputs(self) -> bool:
-        """Whether `with_mixed_runs` applies, and has fewer entries to mix than the weight has."""
+    def runs(self) -> int:
+        """How many runs of `out` inputs `with_mapped_runs` would map; 0 if it does not apply."""
         out, in1, in2 = self.shape
         if in2 % out == 0:
-            return self.rows < out * in1
-        return in1 * in2 % out == 0 and self._pairs_fit and self.rows < out
+            return self.rows * in2 // out
+        return self.rows * in1 * in2 // out if in1 * in2 % out == 0 and self._pairs_fit else 0
 
-    def with_mixed_runs(self, x1: Tensor, x2: Tensor, weight: Tensor, mixer: Tensor) -> Tensor:
-        """The form of `weight` with each run of `out` consecutive entries times the symmetric `mixer`."""
+    def with_mapped_runs(self, x1: Tensor, x2: Tensor, weight: Tensor, mapping: Fold) -> Tensor:
+        """The form, with `mapping` applied to the inputs that meet each run of `out` entries of `weight`."""
         out, in1, in2 = self.shape
 
         def mixed(x: Tensor, width: int) -> Tensor:
-            return self._linear(x.reshape((-1, out)), mixer, (out, out)).reshape((-1, width))
+            return mapping(x.reshape((-1, out))).reshape((-1, width))
 
         if in2 % out == 0:
             return self(x1, mixed(x2, in2), weight)
@@ -75,21 +77,12 @@ class BilinearForm:
         matrix_shape = (self.shape[0], math.prod(self.shape[1:]))
         return self._linear(pairs, weight.reshape(matrix_shape), matrix_shape)
 
-    def _through_pairs(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
-        return self._from_pairs(self._pairs(x1, x2), weight)
-
-    def _through_first(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
-        return self._in_pieces(x2, x1, weight.transpose((0, 2, 1)), kept_axis=2)
-
-    def _through_second(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
-        return self._in_pieces(x1, x2, weight, kept_axis=1)
-
     def _pieces(self, weight: Tensor, step: int) -> Iterable[Tensor]:
         F, out = operators(weight), self.shape[0]
         if step >= out:
             return [weight]
         if self.trains:  # Each slice's gradient would be as large as the weight.
-            return F.split_v2(weight, tuple(range(step, out, step)), axis=0)
+            return split_rows(weight, range(step, out, step))
         # Unlike the split, slices convert to ONNX.
         return (F.slice_axis(weight, axis=0, begin=i, end=min(i + step, out)) for i in range(0, out, step))
 

@@ -3,55 +3,96 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
-from mxnet.gluon import HybridBlock
+import numpy as np
+from mxnet.gluon import Block, HybridBlock
 from mxnet.ndarray import NDArray
 
+from .._arrays import Tensor, legacy, operators
 from .._checks import Shape
-from .._gluon.graphs import dtype_of, shape_of
-from .._ops import Tensor, first_slice, legacy, operators
+from .._gluon.blocks import casts_automatically
+from .._gluon.graphs import describe
+from .._kernels import TYPICAL_ROWS, first_slice
 
-# What the cost models assume when a symbol's batch size cannot be inferred.
-TYPICAL_ROWS = 128
+
+def check_input(layer: Block, x: Tensor, dtype: Any = None) -> Shape | None:
+    """Refuse an empty input, or floats of another type than `dtype`. Returns the shape, if it is known.
+
+    MXNet meets both too late: it may kill the process, or leave an error for the next call.
+    """
+    shape, given = describe(x)
+    if shape is not None and 0 in shape:
+        raise ValueError(f"{layer.name} cannot take an empty input, of shape {shape}")
+    is_other_float = dtype is not None and given is not None and given.kind == "f" and given != dtype
+    if is_other_float and not casts_automatically():
+        wanted = np.dtype(dtype).name
+        raise ValueError(
+            f"{layer.name} computes in {wanted}, but its input is {given}. Pass x.astype('{wanted}')"
+        )
+    return shape
 
 
 class ChecksInputs(HybridBlock):
-    """Explains a wrong input shape wherever the shape can be seen: on arrays, and while tracing.
+    """Infers input widths of 0, and explains a wrong shape where it can be seen: on arrays, and in a trace.
 
-    Later calls of a hybridized parent never reach Python, so each layer's graph must fail as well.
+    Later calls of a hybridized parent may never reach Python, so each layer's graph must fail as well.
     """
 
-    def _input_widths(self) -> dict[str, int]:
-        raise NotImplementedError
+    # For each input, the attribute that holds its width, and the weight's axis of that length.
+    _input_widths: ClassVar[dict[str, int]]
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        """By attribute name, for the widths as they are now."""
+        return {}
 
     def _check_shapes(self, *shapes: Shape) -> None:
         if len({shape[:-1] for shape in shapes}) > 1:
             raise ValueError(f"the inputs of {self.name} need the same leading axes, got shapes {shapes}")
 
     def forward(self, *inputs: Any) -> Any:
-        widths = self._input_widths()
-        if len(inputs) != len(widths):
-            raise TypeError(f"{self.name} takes {len(widths)} input(s), got {len(inputs)}")
-        shapes = [shape_of(x) for x in inputs if hasattr(x, "as_nd_ndarray")]
-        known = [shape for shape in shapes if shape is not None]
-        if len(known) == len(widths):
-            for (name, width), shape in zip(widths.items(), known):
-                if shape[-1:] != (width,):
-                    raise ValueError(f"{self.name} has {name}={width}, but its input has shape {shape}")
-            self._check_shapes(*known)
+        if len(inputs) != len(self._input_widths) or not all(hasattr(x, "as_nd_ndarray") for x in inputs):
+            kinds = ", ".join(type(x).__name__ for x in inputs)
+            raise TypeError(f"{self.name} takes {len(self._input_widths)} MXNet array(s), got ({kinds})")
+        dtype = self.weight.dtype if hasattr(self, "weight") else None
+        shapes = [shape for shape in [check_input(self, x, dtype) for x in inputs] if shape is not None]
+        if len(shapes) == len(inputs):
+            self._check_shapes(*shapes)
+        if not all(getattr(self, name) for name in self._input_widths):
+            self._infer_widths(inputs)
+        for name, shape in zip(self._input_widths, shapes) if len(shapes) == len(inputs) else ():
+            if shape[-1:] != (getattr(self, name),):
+                raise ValueError(
+                    f"{self.name} has {name}={getattr(self, name)}, but its input has shape {shape}"
+                )
         return super().forward(*inputs)
+
+    def _infer_widths(self, inputs: tuple[Tensor, ...]) -> None:
+        widths = {}
+        for (name, axis), x in zip(self._input_widths.items(), inputs):
+            # A weight that was loaded or is shared knows already.
+            shape = (self.weight.shape[axis],) if self.weight.shape[axis] > 0 else describe(x, now=True).shape
+            if not shape or 0 in shape:
+                raise ValueError(
+                    f"{self.name} cannot infer {name} from an input of shape {shape}: give {name}"
+                )
+            widths[name] = shape[-1]
+        for name, width in widths.items():
+            setattr(self, name, width)
+        for name, shape in self._parameter_shapes().items():
+            getattr(self, name).shape = shape
 
 
 def floating(x: Tensor, dtype: Any) -> Tensor:
-    """`x` as a legacy tensor, cast to `dtype` if it holds integers."""
+    """`x` as a legacy tensor, cast to `dtype` unless it is known to hold floats."""
     x = legacy(x)
-    return x if dtype_of(x).startswith("float") else operators(x).cast(x, dtype=dtype)
+    given = describe(x).dtype
+    return x if given is not None and given.kind == "f" else operators(x).cast(x, dtype=dtype)
 
 
 def count_rows(x: Tensor, width: int) -> int:
-    shape = shape_of(x)
-    return TYPICAL_ROWS if shape is None else math.prod(shape) // width
+    shape = describe(x).shape
+    return TYPICAL_ROWS if shape is None else max(1, math.prod(shape) // width)
 
 
 def restore_leading_axes(rows: Tensor, *inputs: Tensor) -> Tensor:

@@ -11,16 +11,17 @@ import numpy as np
 from mxnet.gluon import HybridBlock
 
 from .. import _checks
-from .._constant import Constant
+from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, legacy
+from .._checks import Shape
 from .._gluon.blocks import state_without_graph
-from .._layout import Transfer
-from .._ops import Tensor, as_kind, is_numpy_kind, legacy, linear, matmul
+from .._gluon.graphs import describe
+from .._kernels import linear, matmul
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
-from ..transfers import per_output
+from ..transfers import Transfer, per_output
 from ._base import ConstrainedLayer
 from ._contraction import BilinearForm, is_trained
-from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
+from ._inputs import ChecksInputs, check_input, count_rows, floating, restore_leading_axes
 
 
 class CenteredLayer(HybridBlock):
@@ -47,6 +48,7 @@ class CenteredLayer(HybridBlock):
         self.axis = None if axis is None else tuple(axes.tolist())
 
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
+        check_input(self, x)
         # True division is the one operator that promotes integers and leaves each float type alone.
         values = legacy(x.as_np_ndarray() / 1)
         centered = F.broadcast_sub(values, F.mean(values, axis=self.axis, keepdims=True))
@@ -60,11 +62,12 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
     """A layer from `in_units` to `units`, whose weight counts the outputs along its last axis."""
 
     _default_transfer = staticmethod(functools.partial(per_output, axis=-1))
+    _input_widths = {"in_units": 0}
 
     def __init__(
         self,
         units: int,
-        in_units: int,
+        in_units: int = 0,
         *,
         dtype: Any = None,
         manifold_class: ManifoldClass = Euclidean,
@@ -74,18 +77,17 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.units, self.in_units = _checks.size("units", units), _checks.size("in_units", in_units)
-        self._register(_checks.float_dtype("dtype", dtype))
+        self.units, self.in_units = (
+            _checks.size("units", units),
+            _checks.size("in_units", in_units, minimum=0),
+        )
+        dtype = _checks.float_dtype("dtype", dtype)
+        for name, shape in self._parameter_shapes().items():
+            setattr(self, name, self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True))
         self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
 
-    def _register(self, dtype: str) -> None:
-        raise NotImplementedError
-
-    def _input_widths(self) -> dict[str, int]:
-        return {"in_units": self.in_units}
-
     def _describe(self) -> str:
-        return f"{type(self).__name__}({self.in_units} -> {self.units})"
+        return f"{type(self).__name__}({self.in_units or None} -> {self.units})"
 
 
 class MyDense(_OneInput):
@@ -94,6 +96,7 @@ class MyDense(_OneInput):
     Parameters
     ----------
     units, in_units : int
+        An `in_units` of 0 is inferred at the first call.
     dtype : str or type
         float32 or float64.
     manifold_class, penalty_param, weight_var_transfer, manifold_args
@@ -113,9 +116,8 @@ class MyDense(_OneInput):
     (2, 3)
     """
 
-    def _register(self, dtype: str) -> None:
-        self.weight = self.params.get("weight", shape=(self.in_units, self.units), dtype=dtype)
-        self.bias = self.params.get("bias", shape=(self.units,), dtype=dtype)
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        return {"weight": (self.in_units, self.units), "bias": (self.units,)}
 
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         inputs = floating(x, self.weight.dtype)
@@ -130,6 +132,7 @@ class TensorReduction(_OneInput):
     Parameters
     ----------
     units, in_units : int
+        An `in_units` of 0 is inferred at the first call.
     dtype : str or type
         float32 or float64.
     manifold_class, penalty_param, weight_var_transfer, manifold_args
@@ -147,8 +150,8 @@ class TensorReduction(_OneInput):
     array([9.], dtype=float32)
     """
 
-    def _register(self, dtype: str) -> None:
-        self.weight = self.params.get("weight", shape=(self.in_units, self.in_units, self.units), dtype=dtype)
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        return {"weight": (self.in_units, self.in_units, self.units)}
 
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
         inputs, n = floating(x, self.weight.dtype), self.in_units
@@ -176,6 +179,7 @@ class HalfFourier(ChecksInputs):
     """
 
     __getstate__ = state_without_graph
+    _input_widths = {"in_units": 0}
 
     def __init__(self, in_units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -185,11 +189,11 @@ class HalfFourier(ChecksInputs):
         angles = -2 * np.pi / n * (np.outer(np.arange(n // 2), np.arange(n)) % n)
         self._basis = Constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).reshape(-1, n), "fourier")
 
-    def _input_widths(self) -> dict[str, int]:
-        return {"in_units": self.in_units}
-
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
-        signals, half = floating(x, "float32"), self.in_units // 2
+        dtype = describe(x, now=True).dtype
+        if dtype == np.float16:
+            raise ValueError(f"{self.name} computes in float32 or float64, but its input is float16")
+        signals, half = floating(x, "float64" if dtype == np.float64 else "float32"), self.in_units // 2
         rows = linear(signals.reshape((-1, self.in_units)), self._basis.like(signals), 2 * half)
         return as_kind(restore_leading_axes(rows.reshape((-1, half, 2)), signals), is_numpy_kind(x))
 

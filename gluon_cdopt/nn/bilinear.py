@@ -10,25 +10,49 @@ from typing import Any
 import mxnet as mx
 
 from .. import _checks
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
-from .._gluon.parameter import FoldsConstraint, ManifoldParameter
-from .._layout import Transfer
-from .._ops import Tensor, add_to_rows, as_kind, is_numpy_kind, legacy, linear
+from .._gluon.parameter import ManifoldParameter, folds
+from .._kernels import add_to_rows, linear
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
-from ..transfers import row_major
+from ..transfers import Transfer, row_major
 from ._base import ConstrainedLayer
 from ._contraction import BilinearForm, is_trained
-from ._folding import folded, mixer_of_runs
+from ._folding import effective, fold
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
 
 
+class _UniformByWidth(mx.init.Initializer):
+    """The default initializer, for a weight whose first input width is not known yet."""
+
+    def __init__(self, weight: ManifoldParameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def _init_weight(self, name: str, array: Tensor) -> None:
+        mx.init.Uniform(self.weight.shape[1] ** -0.5)._init_weight(name, array)
+
+
+def _initializer(init: Any) -> mx.init.Initializer:
+    if not (
+        isinstance(init, mx.init.Initializer)
+        or str(init).lower() in mx.registry.get_registry(mx.init.Initializer)
+    ):
+        raise ValueError(
+            f"weight_initializer and bias_initializer take an Initializer or its name, got {init!r}"
+        )
+    return mx.init.create(init)
+
+
 class _TwoInputs(ChecksInputs, ConstrainedLayer):
+    _input_widths = {"in1_features": 1, "in2_features": 2}
+
     def __init__(
         self,
-        in1_features: int,
-        in2_features: int,
-        out_features: int,
+        in1_features: int = 0,
+        in2_features: int = 0,
+        out_features: int | None = None,
         bias: bool = True,
         device: mx.Context | None = None,
         dtype: Any = None,
@@ -36,45 +60,66 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
         penalty_param: float = 0,
         weight_var_transfer: Transfer | None = None,
         manifold_args: Mapping[str, Any] | None = None,
+        *,
+        weight_initializer: Any = None,
+        bias_initializer: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.in1_features = _checks.size("in1_features", in1_features)
-        self.in2_features = _checks.size("in2_features", in2_features)
+        self.in1_features = _checks.size("in1_features", in1_features, minimum=0)
+        self.in2_features = _checks.size("in2_features", in2_features, minimum=0)
         self.out_features = _checks.size("out_features", out_features)
         if not (device is None or isinstance(device, mx.Context)):
             raise TypeError(f"device must be a context, such as mx.cpu(0), or None; got {device!r}")
         self.device = device
         dtype = _checks.float_dtype("dtype", dtype)
-        self.weight = self._parameter(
-            "weight", (self.out_features, self.in1_features, self.in2_features), dtype
-        )
-        self.bias = self._parameter("bias", (self.out_features,), dtype) if bias else None
+        shape = (self.out_features, self.in1_features, self.in2_features)
+        self.weight = self._parameter("weight", shape, dtype, weight_initializer)
+        # The default bias waits for the first width, which sets its scale.
+        length = self.out_features if self.in1_features or bias_initializer else 0
+        self.bias = self._parameter("bias", (length,), dtype, bias_initializer) if bias else None
         self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
 
-    def _parameter(self, name: str, shape: Shape, dtype: Any) -> ManifoldParameter:
-        init = mx.init.Uniform(self.in1_features**-0.5)
-        param = ManifoldParameter.adopt(self.params.get(name, shape=shape, dtype=dtype, init=init))
+    def _parameter(self, name: str, shape: Shape, dtype: Any, init: Any) -> ManifoldParameter:
+        param = ManifoldParameter.adopt(
+            self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True)
+        )
         param.default_ctx = self.device or param.default_ctx
+        if param.init is None and init is not None:
+            param.init = _initializer(init)
+        elif param.init is None:
+            weight = param if name == "weight" else self.weight
+            param.init = (
+                mx.init.Uniform(self.in1_features**-0.5) if self.in1_features else _UniformByWidth(weight)
+            )
         return param
 
-    def _input_widths(self) -> dict[str, int]:
-        return {"in1_features": self.in1_features, "in2_features": self.in2_features}
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        out, in1, in2 = self.out_features, self.in1_features, self.in2_features
+        shapes = {"weight": (out, in1, in2), "bias": (out,), "linear1": (out, in1), "linear2": (out, in2)}
+        return {name: shape for name, shape in shapes.items() if getattr(self, name, None) is not None}
+
+    def forward(self, *inputs: Any) -> Any:
+        if len(inputs) == 1:  # What a Sequential hands on: a pair, or one array for both sides.
+            inputs = tuple(inputs[0]) if isinstance(inputs[0], (list, tuple)) else inputs * 2
+        return super().forward(*inputs)
 
     def _describe(self) -> str:
-        sizes = f"{self.in1_features} x {self.in2_features} -> {self.out_features}"
+        sizes = f"{self.in1_features or None} x {self.in2_features or None} -> {self.out_features}"
         return f"{type(self).__name__}({sizes}, bias={self.bias is not None})"
 
 
-class ManifoldBilinear(FoldsConstraint, _TwoInputs):
+class ManifoldBilinear(_TwoInputs):
     """``y[..., k] = x1 @ A(weight)[k] @ x2 + bias[k]``.
 
     The inputs have shapes ``(*, in1_features)`` and ``(*, in2_features)``, with the same leading
-    axes or none. The output has shape ``(*, out_features)``.
+    axes or none. The output has shape ``(*, out_features)``. The layer also takes one pair
+    ``(x1, x2)``, as a `Sequential` hands it on, or one array for both inputs.
 
     Parameters
     ----------
     in1_features, in2_features, out_features : int
+        An input width of 0 is inferred at the first call.
     bias : bool
     device : Context, optional
         Where ``initialize()`` puts the parameters when it is given no context.
@@ -83,6 +128,8 @@ class ManifoldBilinear(FoldsConstraint, _TwoInputs):
     manifold_class, penalty_param, weight_var_transfer, manifold_args
         The constraint on `weight`, as in `constrain`. The default layout is `transfers.row_major`,
         whose columns are not the outputs' matrices; `transfers.per_output` constrains those.
+    weight_initializer, bias_initializer : Initializer or str, optional
+        In place of the distribution below.
 
     Attributes
     ----------
@@ -102,18 +149,20 @@ class ManifoldBilinear(FoldsConstraint, _TwoInputs):
 
     _default_transfer = staticmethod(row_major)
 
+    @folds
     def hybrid_forward(
-        self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None = None
+        self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Any, bias: Tensor | None = None
     ) -> Tensor:
         first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
         rows = count_rows(first, self.in1_features)
         pair = first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features))
         form = BilinearForm(self.weight.shape, rows, is_trained(self.weight))
-        mixer = mixer_of_runs(self.weight, legacy(weight)) if form.can_mix_inputs else None
-        if mixer is None:
-            y = folded(self.weight, legacy(weight), functools.partial(form, *pair), rows)
+        if (mapping := fold(weight, rows, axis=0)) is not None:
+            y = mapping(form(*pair, weight.raw))
+        elif form.runs and (mapping := fold(weight, form.runs, axis=1)) is not None:
+            y = form.with_mapped_runs(*pair, weight.raw, mapping)
         else:
-            y = form.with_mixed_runs(*pair, legacy(weight), mixer)
+            y = form(*pair, effective(weight))
         if bias is not None:
             y = add_to_rows(y, legacy(bias), (rows, self.out_features))
         return as_kind(restore_leading_axes(y, first, second), is_numpy_kind(x1))
@@ -128,8 +177,8 @@ class ManifoldBiaffine(_TwoInputs):
 
     Parameters
     ----------
-    in1_features, in2_features, out_features, bias, device, dtype
-        As in `ManifoldBilinear`.
+    in1_features, in2_features, out_features, bias, device, dtype, weight_initializer, bias_initializer
+        As in `ManifoldBilinear`, which also describes the ways to pass the inputs.
     manifold_class, penalty_param, weight_var_transfer, manifold_args
         The constraint on `weight`, as in `constrain`.
     linear : bool
@@ -152,17 +201,19 @@ class ManifoldBiaffine(_TwoInputs):
 
     def __init__(
         self,
-        in1_features: int,
-        in2_features: int,
-        out_features: int,
+        in1_features: int = 0,
+        in2_features: int = 0,
+        out_features: int | None = None,
         *args: Any,
         linear: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(in1_features, in2_features, out_features, *args, **kwargs)
-        out, in1, in2 = self.weight.shape
-        self.linear1 = self._parameter("linear1", (out, in1), self.weight.dtype) if linear else None
-        self.linear2 = self._parameter("linear2", (out, in2), self.weight.dtype) if linear else None
+        out, dtype, init = self.out_features, self.weight.dtype, kwargs.get("weight_initializer")
+        self.linear1 = self._parameter("linear1", (out, self.in1_features), dtype, init) if linear else None
+        # Like the bias, it waits for the first width.
+        width = self.in2_features if self.in1_features else 0
+        self.linear2 = self._parameter("linear2", (out, width), dtype, init) if linear else None
 
     def _check_shapes(self, *shapes: Shape) -> None:
         if any(len(shape) != 3 or shape[0] != shapes[0][0] for shape in shapes):

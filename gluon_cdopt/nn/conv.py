@@ -1,11 +1,45 @@
 """Gluon's convolutions, with one row of the constrained matrix per output channel."""
 
+from __future__ import annotations
+
+import math
+from types import ModuleType
 from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import nn
 
-from ._base import StockTwin
+from .. import _kernels
+from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
+from .._gluon import blocks
+from .._gluon.parameter import Unmapped
+from ._base import FeedforwardTwin
+from ._folding import effective, fold
+from ._inputs import check_input
+
+
+@blocks.folds_in(blocks.Convolution)
+def _convolution(
+    stock: Any, layer: Any, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
+) -> Tensor:
+    """With few pixels, `A` of the weight costs more than the convolution, so it acts on each output pixel."""
+    shape, options = check_input(layer, x, weight.param.dtype), blocks.operator_options(layer)
+    (channels, *rest), mapping = weight.param.shape, None
+    if shape is not None and options["num_group"] == 1 and options["layout"][1] == "C":
+        rows = max(1, shape[0] * math.prod(shape[2:]) // math.prod(options["stride"]))
+        # Laying the output out by pixels, and back, takes two passes over it.
+        if _kernels.cheapest({"weight": math.prod(rest), "pixels": 2 * rows}) == "pixels":
+            mapping = fold(weight, rows, axis=0)
+    if mapping is None:
+        return stock(layer, F, x, in_current_mode(effective(weight)), bias)
+    raw = F.Convolution(legacy(x), weight.raw, name="fwd", **{**options, "no_bias": True})
+    pixels = raw.transpose((0, *range(2, len(rest) + 1), 1))
+    mapped = mapping(pixels.reshape((-1, channels)))
+    if bias is not None:
+        mapped = F.broadcast_add(mapped, legacy(bias).reshape((1, -1)))
+    y = F.reshape_like(mapped, pixels).transpose((0, len(rest), *range(1, len(rest))))
+    y = as_kind(y, is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)
 
 
 class _DefersGroups:
@@ -16,7 +50,7 @@ class _DefersGroups:
             super().__init__(*args, **kwargs)
 
 
-class ManifoldConv1D(StockTwin, nn.Conv1D):
+class ManifoldConv1D(FeedforwardTwin, nn.Conv1D):
     """A 1-D convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, W)`` to ``(N, channels, W')``.
@@ -39,7 +73,7 @@ class ManifoldConv1D(StockTwin, nn.Conv1D):
     """
 
 
-class ManifoldConv2D(StockTwin, nn.Conv2D):
+class ManifoldConv2D(FeedforwardTwin, nn.Conv2D):
     """A 2-D convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``.
@@ -62,7 +96,7 @@ class ManifoldConv2D(StockTwin, nn.Conv2D):
     """
 
 
-class ManifoldConv3D(StockTwin, nn.Conv3D):
+class ManifoldConv3D(FeedforwardTwin, nn.Conv3D):
     """A 3-D convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, D, H, W)`` to ``(N, channels, D', H', W')``.
@@ -85,7 +119,7 @@ class ManifoldConv3D(StockTwin, nn.Conv3D):
     """
 
 
-class ManifoldConv1DTranspose(StockTwin, _DefersGroups, nn.Conv1DTranspose):
+class ManifoldConv1DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv1DTranspose):
     """A 1-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, W)`` to ``(N, channels, W')``.
@@ -108,7 +142,7 @@ class ManifoldConv1DTranspose(StockTwin, _DefersGroups, nn.Conv1DTranspose):
     """
 
 
-class ManifoldConv2DTranspose(StockTwin, _DefersGroups, nn.Conv2DTranspose):
+class ManifoldConv2DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv2DTranspose):
     """A 2-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``.
@@ -131,7 +165,7 @@ class ManifoldConv2DTranspose(StockTwin, _DefersGroups, nn.Conv2DTranspose):
     """
 
 
-class ManifoldConv3DTranspose(StockTwin, _DefersGroups, nn.Conv3DTranspose):
+class ManifoldConv3DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv3DTranspose):
     """A 3-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, D, H, W)`` to ``(N, channels, D', H', W')``.

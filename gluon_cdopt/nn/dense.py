@@ -2,22 +2,57 @@
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
+from typing import Any
 
 from mxnet.gluon import nn
 from mxnet.ndarray import NDArray
 
-from .._gluon.blocks import flattens_input
-from .._gluon.parameter import FoldsConstraint
-from .._ops import Tensor, add_to_rows, as_kind, in_current_mode, is_numpy_kind, legacy, trained_linear
-from ..manifolds import Oblique
-from ._base import StockTwin
-from ._folding import folded, manifold_of_rows
-from ._inputs import count_rows, floating, restore_leading_axes
+from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
+from .._gluon import blocks
+from .._gluon.parameter import Unmapped, folds
+from .._kernels import SMALL_ARRAY, add_to_rows, trained_linear
+from ._base import FeedforwardTwin, StockTwin
+from ._folding import effective, fold
+from ._inputs import check_input, count_rows, restore_leading_axes
 
 
-class ManifoldDense(FoldsConstraint, StockTwin, nn.Dense):
+@blocks.folds_in(nn.Dense)
+def _dense(
+    stock: Any, layer: nn.Dense, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
+) -> Tensor:
+    inputs, (units, width), flatten = legacy(x), weight.param.shape, blocks.flattens_input(layer)
+    check_input(layer, inputs, weight.param.dtype)
+    if isinstance(inputs, NDArray) and (inputs.size // len(inputs) if flatten else inputs.shape[-1]) != width:
+        raise ValueError(f"{layer.name} has in_units={width}, but its input has shape {inputs.shape}")
+    rows = count_rows(inputs, width)
+    mapping = fold(weight, rows, axis=0)
+    if mapping is None and max(rows, width) * units <= SMALL_ARRAY:
+        return stock(layer, F, x, in_current_mode(effective(weight)), bias)
+    samples = inputs if flatten else inputs.reshape((-1, width))
+    y = trained_linear(samples, weight.raw if mapping else effective(weight), (units, width), flatten)
+    y = mapping(y) if mapping else y
+    if bias is not None:
+        y = add_to_rows(y, legacy(bias), (rows, units))
+    y = as_kind(y if flatten else restore_leading_axes(y, inputs), is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)
+
+
+@blocks.folds_in(nn.Embedding)
+def _embedding(stock: Any, layer: nn.Embedding, F: ModuleType, x: Tensor, weight: Unmapped) -> Tensor:
+    check_input(layer, x)
+    constraint = weight.param.constraint
+    if not constraint.is_row_wise:
+        return stock(layer, F, x, in_current_mode(effective(weight)))
+    # Only the rows that are looked up need A.
+    options = {**blocks.operator_options(layer), "sparse_grad": blocks.has_sparse_gradient(weight.param)}
+    vectors = F.Embedding(legacy(x), weight.raw, name="fwd", **options)
+    rows = vectors.reshape((-1, constraint.weight_shape[1]))
+    mapped = constraint.for_rows(len(rows) if isinstance(rows, NDArray) else -1).A(rows)
+    return as_kind(F.reshape_like(mapped, vectors), is_numpy_kind(x))
+
+
+class ManifoldDense(FeedforwardTwin, nn.Dense):
     """A dense layer whose weight lies on a manifold: ``activation(x @ A(weight).T + bias)``.
 
     It maps ``(N, in_units)`` to ``(N, units)``. `weight` has shape ``(units, in_units)``.
@@ -38,28 +73,12 @@ class ManifoldDense(FoldsConstraint, StockTwin, nn.Dense):
     (2, 4)
     """
 
-    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        inputs = floating(x, self.weight.dtype)
-        if not (self.weight.is_constrained and self.weight.has_shape):
-            return super().hybrid_forward(F, in_current_mode(inputs), self.weight.effective(weight), bias)
-        units, width = self.weight.shape
-        flatten, rows = flattens_input(self), count_rows(inputs, width)
-        if isinstance(inputs, NDArray) and not flatten and inputs.shape[-1] != width:
-            raise ValueError(f"{self.name} has in_units={width}, but its input has shape {inputs.shape}")
-        samples = inputs if flatten else inputs.reshape((-1, width))
-        product = functools.partial(trained_linear, samples, shape=(units, width), flatten=flatten)
-        y = folded(self.weight, legacy(weight), product, rows)
-        if bias is not None:
-            y = add_to_rows(y, legacy(bias), (rows, units))
-        y = as_kind(y if flatten else restore_leading_axes(y, inputs), is_numpy_kind(x))
-        return y if self.act is None else self.act(y)
 
-
-class ManifoldEmbedding(FoldsConstraint, StockTwin, nn.Embedding):
+class ManifoldEmbedding(StockTwin, nn.Embedding):
     """An embedding whose table lies on a manifold; `Oblique` gives every token norm one.
 
     It maps indices ``(*)`` to ``(*, output_dim)``. `weight` has shape ``(input_dim, output_dim)``.
-    Under a constraint the gradient is dense, whatever `sparse_grad` says.
+    With a row-wise manifold, `sparse_grad` works as in Gluon; with any other the gradient is dense.
 
     Parameters
     ----------
@@ -77,10 +96,7 @@ class ManifoldEmbedding(FoldsConstraint, StockTwin, nn.Embedding):
     array([1., 1.], dtype=float32)
     """
 
-    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
-        if type(manifold_of_rows(self.weight)) is not Oblique:
-            return super().hybrid_forward(F, x, self.weight.effective(weight))
-        # A acts on each row by itself, so only the rows that are looked up need it.
-        rows = legacy(super().hybrid_forward(F, x, weight))
-        factors = 2 / (1 + F.sum(F.square(rows), axis=-1, keepdims=True))
-        return as_kind(F.broadcast_mul(rows, factors), is_numpy_kind(x))
+    @folds
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any) -> Tensor:
+        check_input(self, x)
+        return super().hybrid_forward(F, x, weight)

@@ -9,9 +9,10 @@ import mxnet as mx
 from mxnet.gluon import rnn
 from mxnet.symbol import Symbol
 
+from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._gluon import blocks
-from .._ops import Tensor, in_current_mode, legacy, operators
 from ._base import StockTwin
+from ._inputs import check_input
 
 
 def _zeros_for_batch(one_per_sample: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -35,6 +36,7 @@ class _Fused(StockTwin):
     _constrained_suffix = "h2h_weight"
 
     def __call__(self, inputs: Tensor, states: Any = None, *args: Any, **kwargs: Any) -> Any:
+        check_input(self, inputs, self._weights[0].dtype)
         if states is None and isinstance(inputs, Symbol):
             zeros = in_current_mode(_initial_states(self, inputs, blocks.time_axis(self)))
             return super().__call__(inputs, zeros, *args, **kwargs)[0]
@@ -51,6 +53,7 @@ class _Cell(StockTwin):
         return in_current_mode(super().begin_state(batch_size, func, **kwargs))
 
     def hybrid_forward(self, F: ModuleType, inputs: Tensor, states: list[Tensor], **params: Tensor) -> Any:
+        check_input(self, inputs, self.h2h_weight.dtype)
         params = {name: legacy(value) for name, value in params.items()}
         with mx.util.np_array(False):
             result = super().hybrid_forward(F, legacy(inputs), legacy(states), **params)
@@ -67,7 +70,10 @@ class _Cell(StockTwin):
     ) -> Any:
         inputs, states, valid_length = legacy([inputs, begin_state, valid_length])
         is_list = isinstance(inputs, (list, tuple))
+        if length < 1:
+            raise ValueError(f"{self.name} cannot unroll an empty sequence, got length={length}")
         first = inputs[0] if is_list else inputs
+        check_input(self, first, self.h2h_weight.dtype)
         if states is None:
             states = _initial_states(self, first, None if is_list else layout.find("T"))
         if not isinstance(first, Symbol) and not self.i2h_weight.has_data:

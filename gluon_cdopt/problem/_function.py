@@ -12,7 +12,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .. import _checks
-from .._ops import from_numpy, in_current_mode, legacy
+from .._arrays import from_numpy, in_current_mode, legacy
 from ..manifolds import Manifold
 
 PROBE = 0.01  # How far, relative to a point's norm, its neighbourhood is sampled.
