@@ -33,11 +33,12 @@ tutorials: $(VENVS)/tutorials/installed
 peers: $(VENVS)/peers/installed
 	$(<D)/bin/pytest --quiet tests/peers/test_*.py
 
+# BENCH_FLAGS=--help lists the options of the next three.
 bench: $(VENVS)/peers/installed
-	$(<D)/bin/python -m benchmarks.speed
+	$(<D)/bin/python -m benchmarks.speed $(BENCH_FLAGS)
 
 scaling: $(VENVS)/demo/installed
-	$(<D)/bin/python -m benchmarks.scaling
+	$(<D)/bin/python -m benchmarks.scaling $(BENCH_FLAGS)
 
 robustness: $(VENVS)/peers/installed
-	$(<D)/bin/python -m benchmarks.robustness
+	$(<D)/bin/python -m benchmarks.robustness $(BENCH_FLAGS)

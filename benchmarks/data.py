@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-LEARNING_RATES = {"sgd": 0.01, "adam": 0.001}  # Gluon's defaults.
+LEARNING_RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 0.001}  # Gluon's defaults.
+MOMENTUM = 0.9
 PENALTY = 1.0
 BATCHES = 8
 
@@ -12,6 +13,11 @@ BATCHES = 8
 def inputs(*shape: int, batches: int = BATCHES) -> np.ndarray:
     """Batches of standard normal entries."""
     return np.random.default_rng(0).standard_normal((batches, *shape), dtype=np.float32)
+
+
+def indices(batch: int, rows: int) -> np.ndarray:
+    """Batches of a table's rows; so many that the rows do not stay in the processor's cache."""
+    return np.random.default_rng(0).integers(rows, size=(1000, batch))
 
 
 def output_gradients(*shape: int) -> np.ndarray:

@@ -3,33 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import gluon_cdopt as gc
 from benchmarks import data
 from benchmarks.harness import Workload
+from benchmarks.stock_workloads import Shape, batch, compiled, deep, training_step
 
 import mxnet as mx
-import numpy as np
 from mxnet.gluon import nn
-
-Shape = tuple[int, ...]
-
-
-def cycle(batches: np.ndarray) -> Iterator[mx.nd.NDArray]:
-    return itertools.cycle([mx.nd.array(batch) for batch in batches])
-
-
-def batch(*shape: int) -> mx.nd.NDArray:
-    return mx.nd.array(data.inputs(*shape, batches=1)[0])
-
-
-def compiled(net: nn.HybridBlock) -> nn.HybridBlock:
-    net.hybridize(static_alloc=True, static_shape=True)
-    mx.nd.waitall()
-    return net
 
 
 def worst_violation(net: nn.Block) -> float | None:
@@ -69,17 +51,20 @@ def lenet(convolution: Any) -> nn.HybridBlock:
     return net
 
 
+def twin(stock: type, manifold: str | None, beta: float = 0) -> Any:
+    if manifold is None:
+        return stock
+    cls = getattr(gc, f"Manifold{stock.__name__}")
+    return functools.partial(cls, manifold_class=getattr(gc.manifolds, manifold), penalty_param=beta)
+
+
 def build(model: str, shape: Shape, manifold: str | None, beta: float = 0) -> tuple[nn.HybridBlock, Shape]:
     """The initialized network, and the shape of its input."""
-
-    def layer(stock: type) -> Any:
-        if manifold is None:
-            return stock
-        twin = getattr(gc, f"Manifold{stock.__name__}")
-        return functools.partial(twin, manifold_class=getattr(gc.manifolds, manifold), penalty_param=beta)
-
+    layer = functools.partial(twin, manifold=manifold, beta=beta)
     if model == "dense":
         net, shape = layer(nn.Dense)(shape[2]), shape[:2]
+    elif model == "deep":
+        net, shape = deep(layer(nn.Dense), *shape[1:]), shape[:2]
     elif model == "LeNet":
         net = lenet(layer(nn.Conv2D))
     elif model == "LSTM":
@@ -96,21 +81,19 @@ def training(
     model: str, shape: Shape, manifold: str | None, optimizer: str, penalty: bool = False
 ) -> Workload:
     net, input_shape = build(model, shape, manifold, data.PENALTY if penalty else 0)
-    batches, batch_size = cycle(data.inputs(*input_shape)), input_shape[model == "LSTM"]
-    heads = cycle(data.output_gradients(*compiled(net)(next(batches)).shape))
     trainer_class = gc.ManifoldTrainer if manifold and not penalty else mx.gluon.Trainer
-    trainer = trainer_class(
-        net.collect_params(), optimizer, {"learning_rate": data.LEARNING_RATES[optimizer]}
-    )
-    once_per_sample = mx.nd.array([batch_size])
+    inputs, batch_size = data.inputs(*input_shape), input_shape[model == "LSTM"]
+    extra_loss = gc.get_quad_penalty if penalty else None
+    step = training_step(compiled(net), inputs, batch_size, optimizer, trainer_class, extra_loss)
+    return Workload(step, lambda: worst_violation(net))
 
-    def step() -> None:
-        with mx.autograd.record():
-            outputs = [net(next(batches)), *([gc.get_quad_penalty(net)] if penalty else [])]
-        mx.autograd.backward(outputs, [next(heads), once_per_sample][: len(outputs)])
-        trainer.step(batch_size)
-        mx.nd.waitall()
 
+def table(shape: Shape, manifold: str | None, sparse: bool) -> Workload:
+    batch_size, rows, width = shape
+    net = twin(nn.Embedding, manifold)(rows, width, sparse_grad=sparse)
+    net.initialize()
+    trainer_class = gc.ManifoldTrainer if manifold else mx.gluon.Trainer
+    step = training_step(compiled(net), data.indices(batch_size, rows), batch_size, "sgd", trainer_class)
     return Workload(step, lambda: worst_violation(net))
 
 

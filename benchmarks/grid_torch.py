@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-
 from benchmarks import data, grid
-from benchmarks.torch_workloads import CDOPT_MANIFOLDS, GEOOPT_OPTIMIZERS, TORCH_OPTIMIZERS
+from benchmarks.torch_workloads import CDOPT_MANIFOLDS, make_optimizer
 
 import geoopt
 import torch
@@ -87,9 +85,8 @@ def run(setting: grid.Setting, method: str) -> grid.Outcome:
         hidden = _hidden(task, task.weight(holder.variable), torch.tensor(pixels))
         return hidden if task.is_pca else classifier(hidden.relu())
 
-    family = GEOOPT_OPTIMIZERS if method == "geoopt" else TORCH_OPTIMIZERS
-    optimizers = {**family, "momentum": functools.partial(family["sgd"], momentum=grid.MOMENTUM)}
-    optimizer = optimizers[setting.optimizer]([*holder.parameters(), *classifier.parameters()], setting.rate)
+    params = [*holder.parameters(), *classifier.parameters()]
+    optimizer = make_optimizer(method, params, setting.optimizer, setting.rate)
     for pixels, labels in grid.batches(task, setting.seed):
         optimizer.zero_grad()
         outputs, targets = model(pixels), torch.tensor(labels)

@@ -5,17 +5,25 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROUNDS = 5
-WARM_UP_STEPS = 2
+# A contestant whose first step takes this long needs no second one to warm up.
+LONG_STEP_SECONDS = 5
+# After two rounds, a contestant that has been timed for this long sits out the rest.
+ENOUGH_SECONDS = 14
+# These workloads fork from one process that has imported them. MXNet cannot: a fork turns its threads off.
+FORKED_MODULE = "torch_workloads"
 
 
 class Workload(NamedTuple):
@@ -49,16 +57,18 @@ def megabytes(field: str = "VmRSS") -> float:
 
 
 def use_threads(count: int) -> None:
-    """For the processes started from now on."""
+    """For the processes spawned from now on. Forked ones keep the count that the first of them had."""
     os.environ.update(
         dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(count))
     )
 
 
 def _serve(entry: Entry, threads: int, pipe: Connection) -> None:
-    # Pinning keeps MXNet's engine thread from using a core that the peers do not get.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     module = importlib.import_module(f"benchmarks.{entry.module}")
+    # Pinning keeps MXNet's engine thread from using a core that the peers do not get.
+    cores = sorted(os.sched_getaffinity(0))[:threads]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
     pipe.send("imported")
     pipe.recv()
     empty = megabytes()
@@ -66,7 +76,9 @@ def _serve(entry: Entry, threads: int, pipe: Connection) -> None:
     gc.collect()
     built = megabytes()
     Path("/proc/self/clear_refs").write_text("5")
-    for _ in range(WARM_UP_STEPS):
+    start = time.perf_counter()
+    workload.step()
+    if time.perf_counter() - start < LONG_STEP_SECONDS:
         workload.step()
     pipe.send("warm")
     while seconds := pipe.recv():
@@ -84,35 +96,56 @@ def _ask(pipe: Connection, seconds: float) -> Any:
     return pipe.recv()
 
 
+def _start(entry: Entry, threads: int) -> tuple[BaseProcess, Connection]:
+    multiprocessing.set_forkserver_preload([f"benchmarks.{FORKED_MODULE}"])
+    context = multiprocessing.get_context("forkserver" if entry.module == FORKED_MODULE else "spawn")
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=_serve, args=(entry, threads, theirs))
+    worker.start()
+    theirs.close()
+    return worker, ours
+
+
+def _measurement(rounds: list[tuple[float, int]], pipe: Connection) -> Measurement:
+    durations, counts = zip(*rounds)
+    mean = sum(durations) / sum(counts)
+    spread = statistics.stdev(d / n for d, n in rounds) / mean if len(rounds) > 1 else math.nan
+    return Measurement(1e3 * mean, spread, sum(counts), *_ask(pipe, 0))
+
+
 def compare(
-    entries: Mapping[str, Entry], threads: int, time_limit: float, seconds_per_round: float
+    entries: Mapping[str, Entry],
+    threads: int,
+    time_limit: float,
+    seconds_per_round: float,
+    rounds: int = ROUNDS,
 ) -> dict[str, Measurement | None]:
     """Measure each entry; None for one that does not build and warm up within `time_limit` seconds."""
     use_threads(threads)
-    spawn, pipes, workers = multiprocessing.get_context("spawn"), {}, {}
+    workers, pipes = {}, {}
     with contextlib.ExitStack() as cleanup:
         for label, entry in entries.items():
-            pipes[label], theirs = spawn.Pipe()
-            workers[label] = spawn.Process(target=_serve, args=(entry, threads, theirs))
-            workers[label].start()
+            workers[label], pipes[label] = _start(entry, threads)
             cleanup.callback(workers[label].kill)
-            theirs.close()
         for pipe in pipes.values():
             pipe.recv()
-        for label in entries:
-            pipes[label].send("build")
-            if pipes[label].poll(time_limit):
-                pipes[label].recv()
+        timings: dict[str, list[tuple[float, int]]] = {}
+        for label, pipe in pipes.items():
+            pipe.send("build")
+            if pipe.poll(time_limit):
+                pipe.recv()
+                timings[label] = []
             else:
                 workers[label].kill()
-                del pipes[label]
-        rounds = [
-            {label: _ask(pipe, seconds_per_round) for label, pipe in pipes.items()} for _ in range(ROUNDS)
-        ]
-        results: dict[str, Measurement | None] = dict.fromkeys(entries)
-        for label, pipe in pipes.items():
-            durations, counts = zip(*(timings[label] for timings in rounds))
-            mean = sum(durations) / sum(counts)
-            spread = statistics.stdev(d / n for d, n in zip(durations, counts)) / mean
-            results[label] = Measurement(1e3 * mean, spread, sum(counts), *_ask(pipe, 0))
-        return results
+        for _ in range(rounds):
+            for label, own in timings.items():
+                if len(own) < 2 or sum(seconds for seconds, _ in own) < ENOUGH_SECONDS:
+                    own.append(_ask(pipes[label], seconds_per_round))
+        return {k: _measurement(timings[k], pipes[k]) if k in timings else None for k in entries}
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any, threads: int = 1) -> Any:
+    """What `function` returns in a fresh interpreter, which may start processes of its own."""
+    use_threads(threads)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

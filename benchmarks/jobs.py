@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.harness import Entry
+from benchmarks.harness import ROUNDS, Entry
 
 OURS, PLAIN = "gluon_cdopt", "plain Gluon"
+CASE_COLUMNS = ("threads", "job", "shape", "contestant")
+STIEFEL_PEERS = ("CDOpt", "geoopt", "orthogonal")
+
 # (batch, in1, in2, out), and (batch, inputs, units)
 BILINEAR_SHAPES = [(128, 20, 30, 40), (256, 128, 128, 64), (512, 256, 256, 16), (64, 64, 64, 512)]
 DENSE_SHAPES = [(64, 9216, 128), (128, 1024, 1024), (1024, 1024, 256), (128, 2048, 2048)]
 NETWORK_SHAPES = {"LeNet": (64, 1, 28, 28), "resnet18": (32, 3, 224, 224), "LSTM": (100, 32, 256)}
+# (batch, width, layers), (batch, channels, height, width), and (batch, rows, width)
+DEEP_SHAPES = [(64, 64, 20), (32, 16, 100), (128, 256, 8)]
+SMALL_IMAGE_SHAPES = [(64, 3, 32, 32), (8, 3, 32, 32)]
+TABLE_SHAPES = [(512, 200_000, 32), (512, 2_000_000, 32)]
+# Here `orthogonal` builds a 9216 by 9216 matrix, and takes over 30 seconds to start and make two steps.
+LEFT_OUT = {("orthogonal", (64, 9216, 128))}
 
 
 class Job(NamedTuple):
@@ -20,12 +28,15 @@ class Job(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     # Each contestant's entry, without its shape.
     entries: Mapping[str, Entry]
-    # The speed-up that we aim for over the fastest of some rivals.
-    targets: Mapping[tuple[str, ...], float]
     seconds_per_round: float = 0.4
+    rounds: int = ROUNDS
 
     def entries_for(self, shape: tuple[int, ...]) -> dict[str, Entry]:
-        return {k: e._replace(arguments={**e.arguments, "shape": shape}) for k, e in self.entries.items()}
+        return {
+            contestant: entry._replace(arguments={**entry.arguments, "shape": shape})
+            for contestant, entry in self.entries.items()
+            if (contestant, shape) not in LEFT_OUT
+        }
 
 
 def _gluon(builder: str, manifold: str, **arguments: Any) -> dict[str, Entry]:
@@ -40,36 +51,54 @@ def _peer(builder: str, **arguments: Any) -> Entry:
     return Entry("torch_workloads", builder, arguments)
 
 
-def _bilinear(name: str, manifold: str, target: float, frozen: bool = False) -> Job:
+def _bilinear(name: str, manifold: str, frozen: bool = False) -> Job:
     entries = _gluon("bilinear", manifold, frozen=frozen)
     entries["CDOpt"] = _peer("cdopt_bilinear", manifold=manifold, frozen=frozen)
-    targets: dict[tuple[str, ...], float] = {("CDOpt",): target}
     if manifold == "Sphere" and not frozen:
-        entries["einsum"], targets["einsum",] = _peer("einsum_bilinear"), 2
-    return Job(name, BILINEAR_SHAPES, entries, targets)
+        entries["einsum"] = _peer("einsum_bilinear")
+    return Job(name, BILINEAR_SHAPES, entries, 0.3)
 
 
-def _dense(name: str, optimizer: str, targets: Mapping[tuple[str, ...], float], penalty: bool = False) -> Job:
-    entries = _gluon("training", "Stiefel", model="dense", optimizer=optimizer, penalty=penalty)
-    for peer in itertools.chain(*targets):
-        entries[peer] = _peer(f"{peer.lower()}_dense", optimizer=optimizer)
-    return Job(name, DENSE_SHAPES, entries, targets, 0.8)
+def _stiefel(name: str, model: str, optimizer: str, penalty: bool = False) -> Job:
+    entries = _gluon("training", "Stiefel", model=model, optimizer=optimizer, penalty=penalty)
+    for peer in ["CDOpt"] if penalty else STIEFEL_PEERS:
+        entries[peer] = _peer("training", peer=peer, model=model, optimizer=optimizer)
+    return Job(name, DENSE_SHAPES if model == "dense" else DEEP_SHAPES, entries)
 
 
-def _against_plain(name: str, builder: str, model: str, allowance: float, **arguments: Any) -> Job:
+def _network(name: str, builder: str, model: str, **arguments: Any) -> Job:
     shapes = DENSE_SHAPES if model == "dense" else [NETWORK_SHAPES[model]]
-    entries = _gluon(builder, "Stiefel", model=model, **arguments)
-    return Job(name, shapes, entries, {(PLAIN,): 1 / allowance}, 0.8 if model == "dense" else 1.5)
+    return Job(name, shapes, _gluon(builder, "Stiefel", model=model, **arguments), 0.2, 10)
+
+
+def _import_cost(name: str, hybrid: bool) -> Job:
+    entries = {
+        contestant: Entry("stock_workloads", "unconstrained", {"hybrid": hybrid, "imported": imported})
+        for contestant, imported in [(OURS, True), (PLAIN, False)]
+    }
+    # Many short turns, because the difference is smaller than the machine's drift.
+    return Job(name, DEEP_SHAPES[:2], entries, 0.04, 50)
 
 
 JOBS = [
-    _bilinear("Sphere bilinear", "Sphere", 10),
-    _bilinear("Stiefel bilinear", "Stiefel", 5),
-    _bilinear("Oblique bilinear", "Oblique", 5),
-    _bilinear("frozen bilinear", "Sphere", 2.5, frozen=True),
-    _dense("Stiefel dense, SGD", "sgd", {("CDOpt",): 5, ("geoopt", "orthogonal"): 3}),
-    _dense("Stiefel dense, Adam", "adam", {("CDOpt",): 3, ("geoopt",): 1}),
-    _dense("Stiefel dense, penalty", "sgd", {("CDOpt",): 3}, penalty=True),
-    *[_against_plain(f"{model} step", "training", model, 1.3, optimizer="sgd") for model in NETWORK_SHAPES],
-    *[_against_plain(f"frozen {model}", "inference", model, 1.05) for model in ["dense", *NETWORK_SHAPES]],
+    _bilinear("Sphere bilinear", "Sphere"),
+    _bilinear("Stiefel bilinear", "Stiefel"),
+    _bilinear("Oblique bilinear", "Oblique"),
+    _bilinear("frozen bilinear", "Sphere", frozen=True),
+    _stiefel("Stiefel dense, SGD", "dense", "sgd"),
+    _stiefel("Stiefel dense, Adam", "dense", "adam"),
+    _stiefel("Stiefel dense, penalty", "dense", "sgd", penalty=True),
+    _stiefel("deep Stiefel, momentum", "deep", "momentum"),
+    _stiefel("deep Stiefel, Adam", "deep", "adam"),
+    *[_network(f"{model} step", "training", model, optimizer="sgd") for model in NETWORK_SHAPES],
+    Job(
+        "resnet18 step, 32 pixels",
+        SMALL_IMAGE_SHAPES,
+        _gluon("training", "Stiefel", model="resnet18", optimizer="momentum"),
+        0.8,
+    ),
+    Job("sparse Oblique table", TABLE_SHAPES, _gluon("table", "Oblique", sparse=True)),
+    *[_network(f"frozen {model}", "inference", model) for model in ["dense", *NETWORK_SHAPES]],
+    _import_cost("import alone, eager", hybrid=False),
+    _import_cost("import alone, hybridized", hybrid=True),
 ]

@@ -1,21 +1,23 @@
-"""Memory and growth: a large bilinear layer, ten times the batch and the width, and a long run."""
+"""Memory and growth: a large bilinear layer; ten times the batch, width, depth and rows; and a long run."""
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import gluon_cdopt as gc
 from benchmarks import gluon_workloads
-from benchmarks.gluon_workloads import batch, compiled, differentiating
-from benchmarks.harness import Entry, Measurement, Workload, compare, megabytes, use_threads
+from benchmarks.gluon_workloads import differentiating, running
+from benchmarks.harness import ROUNDS, Entry, Measurement, Workload, compare, in_new_process, megabytes
+from benchmarks.stock_workloads import batch, compiled
 from benchmarks.tables import markdown
 
 import mxnet as mx
 from tqdm import tqdm
 
-Shape = tuple[int, ...]
 STEPS_IN_SEQUENCE = 10
 
 
@@ -83,12 +85,12 @@ def large_bilinear(manifold: str, hybrid: bool) -> Workload:
     layer.initialize()
     inputs = batch(4096, 256), batch(4096, 256)
     mx.nd.waitall()
-    return gluon_workloads.running(compiled(layer) if hybrid else layer, *inputs)
+    return running(compiled(layer) if hybrid else layer, *inputs)
 
 
-def _measure(module: str, builder: str, *cases: dict[str, Any]) -> list[Measurement]:
+def _measure(module: str, builder: str, *cases: dict[str, Any], rounds: int = ROUNDS) -> list[Measurement]:
     entries = {str(case): Entry(module, builder, case) for case in cases}
-    results = list(compare(entries, threads=1, time_limit=300, seconds_per_round=0.1).values())
+    results = list(compare(entries, threads=1, time_limit=300, seconds_per_round=0.1, rounds=rounds).values())
     assert None not in results, f"a case of {builder} timed out"
     return [result for result in results if result]
 
@@ -97,7 +99,7 @@ def inference_memory() -> str:
     lines = []
     for manifold in "Euclidean", "Sphere", "Stiefel":
         cases = ({"manifold": manifold, "hybrid": hybrid} for hybrid in (False, True))
-        results = [_measure("scaling", "large_bilinear", case)[0] for case in cases]
+        results = _measure("scaling", "large_bilinear", *cases, rounds=1)
         lines.append([manifold, *(f"{result.working_megabytes:.0f}" for result in results)])
     return markdown(["manifold", "eager, MB above the model", "hybridized"], lines)
 
@@ -111,7 +113,7 @@ def bilinear_training_floats(rows: int, in1: int, in2: int, out: int) -> int:
 def training_memory() -> str:
     lines = []
     for shape in (2048, 128, 128, 64), (1024, 256, 256, 256), (64, 256, 256, 256), (2048, 64, 64, 512):
-        (result,) = _measure("gluon_workloads", "bilinear", {"shape": shape, "manifold": "Sphere"})
+        (result,) = _measure("gluon_workloads", "bilinear", {"shape": shape, "manifold": "Sphere"}, rounds=1)
         predicted = 4 * bilinear_training_floats(*shape) / 1e6
         lines.append([", ".join(map(str, shape)), f"{predicted:.0f}", f"{result.peak_megabytes:.0f}"])
     return markdown(["batch, in1, in2, out", "formula, MB", "measured, MB"], lines)
@@ -132,6 +134,52 @@ def growth() -> str:
     return markdown(["layer", "10x batch: time", "memory", "10x width: time", "memory"], lines)
 
 
+def _first_call_seconds(layers: int, manifold: str | None) -> float:
+    net, input_shape = gluon_workloads.build("deep", (32, 16, layers), manifold)
+    x = batch(*input_shape)
+    compiled(net)
+    start = time.perf_counter()
+    net(x).wait_to_read()
+    return time.perf_counter() - start
+
+
+def _tenfold(name: str, small: float, large: float) -> list[str]:
+    return [name, f"{small:.4g}", f"{large:.4g}", f"{large / small:.1f}"]
+
+
+def depth() -> str:
+    lines = [
+        _tenfold(name, *(in_new_process(_first_call_seconds, layers, manifold) for layers in (100, 1000)))
+        for name, manifold in [("Stiefel", "Stiefel"), ("plain Gluon", None)]
+    ]
+    return markdown(["first hybridized call, seconds", "100 layers", "1,000 layers", "ratio"], lines)
+
+
+def table_length() -> str:
+    lines = []
+    for sparse, manifold in itertools.product((False, True), ("Oblique", None)):
+        cases = (
+            {"shape": (512, rows, 32), "manifold": manifold, "sparse": sparse} for rows in (10**5, 10**6)
+        )
+        times = [result.milliseconds for result in _measure("gluon_workloads", "table", *cases)]
+        lines.append(_tenfold(f"{manifold or 'plain Gluon'}, sparse_grad={sparse}", *times))
+    return markdown(["a table's step, ms", "100,000 rows", "1,000,000 rows", "ratio"], lines)
+
+
+def bilinear_after(first_batch: int) -> Workload:
+    layer = gc.ManifoldBilinear(1024, 16, 128, manifold_class=gc.manifolds.Stiefel)
+    layer.initialize()
+    compiled(layer)(batch(first_batch, 1024), batch(first_batch, 16))
+    return running(layer, batch(4096, 1024), batch(4096, 16))
+
+
+def first_batch() -> str:
+    sizes = 1, 4096
+    results = _measure("scaling", "bilinear_after", *({"first_batch": size} for size in sizes))
+    lines = [[size, f"{result.milliseconds:.0f}"] for size, result in zip(sizes, results)]
+    return markdown(["first batch of ManifoldBilinear(1024, 16, 128)", "ms for a later batch of 4096"], lines)
+
+
 def _memory_over_a_long_run(penalty: bool) -> list[float]:
     workload = gluon_workloads.training("dense", (32, 256, 160), "Stiefel", "adam", penalty)
     readings = []
@@ -143,9 +191,8 @@ def _memory_over_a_long_run(penalty: bool) -> list[float]:
 
 
 def leaks() -> str:
-    use_threads(1)
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
-        readings = pool.map(_memory_over_a_long_run, [False, True])
+    with ThreadPoolExecutor() as pool:
+        readings = pool.map(lambda penalty: in_new_process(_memory_over_a_long_run, penalty), [False, True])
     lines = [
         [name, *(f"{value:.1f}" for value in pair)]
         for name, pair in zip(["ManifoldTrainer", "penalty"], readings)
@@ -153,7 +200,10 @@ def leaks() -> str:
     return markdown(["training", "MB after 1,000 steps", "MB after 10,000 more"], lines)
 
 
-PARTS = {part.__name__: part for part in (inference_memory, training_memory, growth, leaks)}
+PARTS = {
+    part.__name__: part
+    for part in (inference_memory, training_memory, growth, depth, table_length, first_batch, leaks)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 import argparse
-import csv
 import re
 from pathlib import Path
 
-from benchmarks import speed_report, tables
-from benchmarks.harness import Measurement, compare
-from benchmarks.jobs import JOBS
+from benchmarks import tables
+from benchmarks.harness import Measurement, compare, in_new_process
+from benchmarks.jobs import CASE_COLUMNS, JOBS
 
 from tqdm import tqdm
 
 
-def measure(path: Path, pattern: str, thread_counts: list[int], time_limit: float) -> None:
-    jobs = [job for job in JOBS if re.search(pattern, job.name)]
-    cases = [(threads, job, shape) for threads in thread_counts for job in jobs for shape in job.shapes]
-    with path.open("w", newline="", buffering=1) as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["threads", "job", "shape", "contestant", *Measurement._fields])
-        for threads, job, shape in tqdm(cases, unit="case"):
-            results = compare(job.entries_for(shape), threads, time_limit, job.seconds_per_round)
-            for contestant, result in results.items():
-                figures = ["" if value is None else f"{value:.4g}" for value in result or ()]
-                table.writerow([threads, job.name, "x".join(map(str, shape)), contestant, *figures])
+def measure(path: Path, pattern: str, threads: int, time_limit: float) -> None:
+    cases = [(job, shape) for job in JOBS if re.search(pattern, job.name) for shape in job.shapes]
+    for job, shape in tqdm(cases, f"{threads} thread(s)", unit="case"):
+        results = compare(job.entries_for(shape), threads, time_limit, job.seconds_per_round, job.rounds)
+        rows = []
+        for contestant, result in results.items():
+            case = str(threads), job.name, "x".join(map(str, shape)), contestant
+            values = result or [None] * len(Measurement._fields)
+            figures = ["" if value is None else f"{value:.4g}" for value in values]
+            rows.append(dict(zip([*CASE_COLUMNS, *Measurement._fields], [*case, *figures])))
+        tables.update(path, rows, CASE_COLUMNS)
 
 
 def main() -> None:
+    # Every worker imports this module again, and none of them needs matplotlib.
+    from benchmarks import speed_report
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="benchmark-output", help="the folder to write to")
-    parser.add_argument("--jobs", default="", help="a regular expression for the jobs' names")
+    parser.add_argument("--jobs", default="", help="a regular expression; other jobs keep their rows")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--time-limit", type=float, default=30, help="seconds to build and take two steps")
+    parser.add_argument("--time-limit", type=float, default=60, help="seconds to build and warm up")
     parser.add_argument("--report-only", action="store_true", help="read speed.csv instead of measuring")
     options = parser.parse_args()
+    if not any(re.search(options.jobs, job.name) for job in JOBS):
+        parser.error(f"--jobs matches none of: {'; '.join(job.name for job in JOBS)}")
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "speed.csv"
-    if not options.report_only:
-        measure(path, options.jobs, options.threads, options.time_limit)
+    for threads in () if options.report_only else options.threads:
+        in_new_process(measure, path, options.jobs, threads, options.time_limit, threads=threads)
     rows = tables.read(path)
     print(speed_report.details(rows), speed_report.summary(rows), sep="\n\n")
     speed_report.chart(rows).savefig(options.output / "speed.png", dpi=110)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from benchmarks import data
 from benchmarks.harness import Workload
@@ -18,8 +19,14 @@ CDOPT_MANIFOLDS = {
     "Oblique": cdopt.manifold_torch.oblique_torch,
     "Stiefel": cdopt.manifold_torch.stiefel_torch,
 }
-TORCH_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
-GEOOPT_OPTIMIZERS = {"sgd": geoopt.optim.RiemannianSGD, "adam": geoopt.optim.RiemannianAdam}
+
+
+def make_optimizer(peer: str, params: Iterable[torch.Tensor], optimizer: str, rate: float) -> Any:
+    riemannian = peer == "geoopt"
+    if optimizer == "adam":
+        return (geoopt.optim.RiemannianAdam if riemannian else torch.optim.Adam)(params, rate)
+    momentum = data.MOMENTUM if optimizer == "momentum" else 0
+    return (geoopt.optim.RiemannianSGD if riemannian else torch.optim.SGD)(params, rate, momentum=momentum)
 
 
 def violation(manifold: str, variable: torch.Tensor) -> float:
@@ -62,40 +69,44 @@ def einsum_bilinear(shape: Shape) -> Workload:
     return Workload(_bilinear_step(forward, shape, [layer.weight, layer.bias]))
 
 
-def _dense_step(
-    forward: Callable, optimizer: torch.optim.Optimizer, shape: Shape, penalty: Callable | None = None
-) -> Callable[[], None]:
-    batch, width, units = shape
+class GeooptLinear(torch.nn.Module):
+    def __init__(self, width: int, units: int) -> None:
+        super().__init__()
+        # The canonical metric would solve an n by n system at every step.
+        manifold = geoopt.Stiefel(canonical=False)
+        self.weight = geoopt.ManifoldParameter(manifold.random(width, units).contiguous(), manifold=manifold)
+        self.bias = torch.nn.Parameter(torch.zeros(units))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(self.bias, x, self.weight)
+
+
+STIEFEL_LAYERS = {
+    "CDOpt": lambda *sizes: cdopt.nn.Linear_cdopt(*sizes, manifold_class=CDOPT_MANIFOLDS["Stiefel"]),
+    "geoopt": GeooptLinear,
+    "orthogonal": lambda *sizes: torch.nn.utils.parametrizations.orthogonal(torch.nn.Linear(*sizes)),
+}
+
+
+def training(peer: str, model: str, shape: Shape, optimizer: str) -> Workload:
+    """One Stiefel layer if `model` is "dense"; if it is "deep", many, each with a tanh."""
+    batch, width = shape[:2]
+    units, depth = (shape[2], 1) if model == "dense" else (width, shape[2])
+    layers = torch.nn.ModuleList(STIEFEL_LAYERS[peer](width, units) for _ in range(depth))
+    update = make_optimizer(peer, layers.parameters(), optimizer, data.LEARNING_RATES[optimizer])
     batches = itertools.cycle(torch.tensor(data.inputs(batch, width)))
     heads = itertools.cycle(torch.tensor(data.output_gradients(batch, units) / batch))
 
     def step() -> None:
-        optimizer.zero_grad()
-        outputs = [forward(next(batches)), *([penalty()] if penalty else [])]
-        torch.autograd.backward(outputs, [next(heads), None][: len(outputs)])
-        optimizer.step()
+        update.zero_grad()
+        x = next(batches)
+        for layer in layers:
+            x = layer(x) if model == "dense" else layer(x).tanh()
+        penalties = [data.PENALTY * sum(layer.quad_penalty() for layer in layers)] if peer == "CDOpt" else []
+        torch.autograd.backward([x, *penalties], [next(heads), *[None] * len(penalties)])
+        update.step()
 
-    return step
+    def measure(layer: torch.nn.Module) -> float:
+        return cdopt_violation("Stiefel", layer) if peer == "CDOpt" else violation("Stiefel", layer.weight)
 
-
-def cdopt_dense(shape: Shape, optimizer: str) -> Workload:
-    layer = cdopt.nn.Linear_cdopt(*shape[1:], manifold_class=CDOPT_MANIFOLDS["Stiefel"])
-    update = TORCH_OPTIMIZERS[optimizer](layer.parameters(), data.LEARNING_RATES[optimizer])
-    step = _dense_step(layer, update, shape, lambda: data.PENALTY * layer.quad_penalty())
-    return Workload(step, lambda: cdopt_violation("Stiefel", layer))
-
-
-def geoopt_dense(shape: Shape, optimizer: str) -> Workload:
-    # The canonical metric would solve an n by n system at every step.
-    manifold = geoopt.Stiefel(canonical=False)
-    weight = geoopt.ManifoldParameter(manifold.random(*shape[1:]).contiguous(), manifold=manifold)
-    bias = torch.nn.Parameter(torch.zeros(shape[2]))
-    update = GEOOPT_OPTIMIZERS[optimizer]([weight, bias], data.LEARNING_RATES[optimizer])
-    step = _dense_step(lambda x: torch.addmm(bias, x, weight), update, shape)
-    return Workload(step, lambda: violation("Stiefel", weight))
-
-
-def orthogonal_dense(shape: Shape, optimizer: str) -> Workload:
-    layer = torch.nn.utils.parametrizations.orthogonal(torch.nn.Linear(*shape[1:]))
-    update = TORCH_OPTIMIZERS[optimizer](layer.parameters(), data.LEARNING_RATES[optimizer])
-    return Workload(_dense_step(layer, update, shape), lambda: violation("Stiefel", layer.weight))
+    return Workload(step, lambda: max(map(measure, layers)))
