@@ -1,4 +1,4 @@
-"""The peers' runs on the robustness grid."""
+"""The peers' runs on the robustness grids."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from benchmarks import data, grid
 from benchmarks.torch_workloads import CDOPT_MANIFOLDS, make_optimizer
 
 import geoopt
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
@@ -64,36 +65,53 @@ class Parametrized(torch.nn.Module):
 HOLDERS = {"CDOpt": Dissolved, "geoopt": Riemannian, "orthogonal": Parametrized}
 
 
-def _hidden(task: grid.Task, weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    if task.layer == "bilinear":
-        return torch.einsum("ni,kij,nj->nk", x[:, :32], weight, x[:, 32:])
-    if task.layer == "convolution":
-        return functional.conv2d(x.reshape(-1, 1, 8, 8), weight).flatten(1)
-    return x @ weight.T
+class Layer(torch.nn.Module):
+    def __init__(self, task: grid.Task, method: str, start: np.ndarray) -> None:
+        super().__init__()
+        self.task, self.shape = task, start.shape
+        self.holder = HOLDERS[method](task.manifold, torch.tensor(task.variable(start).copy()))
+        self.bias = torch.nn.Parameter(torch.zeros(len(start))) if task.use_bias else None
+        torch.testing.assert_close(self.weight, torch.tensor(start))
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.task.weight(self.holder.variable, self.shape)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.task.layer == "bilinear":
+            x = torch.einsum("ni,kij,nj->nk", x[:, :32], self.weight, x[:, 32:])
+        elif self.task.layer == "convolution":
+            x = functional.conv2d(x, self.weight, self.bias, self.task.stride)
+        else:
+            x = functional.linear(x, self.weight, self.bias)
+        return x if self.task.is_pca else getattr(torch, self.task.activation)(x)
+
+
+def model(task: grid.Task, seed: int, method: str) -> torch.nn.Sequential:
+    torch.manual_seed(seed)
+    weights, classifier_weight = grid.start(task, seed)
+    net = torch.nn.Sequential(*(Layer(task, method, weight) for weight in weights))
+    if not task.is_pca:
+        classifier = torch.nn.Linear(task.features, 10)
+        classifier.load_state_dict({"weight": torch.tensor(classifier_weight), "bias": torch.zeros(10)})
+        net.extend([torch.nn.Flatten(), classifier])
+    return net
 
 
 def run(setting: grid.Setting, method: str) -> grid.Outcome:
     task = grid.TASKS[setting.task]
-    torch.manual_seed(setting.seed)
-    weight, classifier_weight = grid.start(task, setting.seed)
-    holder = HOLDERS[method](task.manifold, torch.tensor(task.variable(weight).copy()))
-    torch.testing.assert_close(task.weight(holder.variable), torch.tensor(weight))
-    classifier = torch.nn.Linear(task.features, 10)
-    classifier.load_state_dict({"weight": torch.tensor(classifier_weight), "bias": torch.zeros(10)})
-
-    def model(pixels: object) -> torch.Tensor:
-        hidden = _hidden(task, task.weight(holder.variable), torch.tensor(pixels))
-        return hidden if task.is_pca else classifier(hidden.relu())
-
-    params = [*holder.parameters(), *classifier.parameters()]
-    optimizer = make_optimizer(method, params, setting.optimizer, setting.rate)
-    for pixels, labels in grid.batches(task, setting.seed):
+    net = model(task, setting.seed, method)
+    layers = net[: len(task.weight_shapes)]
+    optimizer = make_optimizer(method, net.parameters(), setting.optimizer, setting.rate)
+    for pixels, labels, rate in grid.schedule(setting):
+        optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
-        outputs, targets = model(pixels), torch.tensor(labels)
+        outputs, targets = net(torch.tensor(pixels)), torch.tensor(labels)
         loss = -outputs.square().sum(1).mean() if task.is_pca else functional.cross_entropy(outputs, targets)
         if not loss.isfinite():
             return grid.DIVERGED
-        (loss + holder.penalty() if method == "CDOpt" else loss).backward()
+        (loss + sum(layer.holder.penalty() for layer in layers) if method == "CDOpt" else loss).backward()
         optimizer.step()
     with torch.no_grad():
-        return grid.judge(task, model(grid.examples(task)[1]).numpy(), task.weight(holder.variable).numpy())
+        outputs = net(torch.tensor(grid.examples(task)[1]))
+        return grid.judge(task, outputs.numpy(), [layer.weight.numpy() for layer in layers])
