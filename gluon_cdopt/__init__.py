@@ -23,6 +23,7 @@ from .nn.conv import (
     ManifoldConv3DTranspose,
 )
 from .nn.dense import ManifoldDense, ManifoldEmbedding
+from .nn.modrelu import ModReLU
 from .nn.rnn import ManifoldGRU, ManifoldGRUCell, ManifoldLSTM, ManifoldLSTMCell, ManifoldRNN, ManifoldRNNCell
 from .problem import Problem
 from .trainer import ManifoldTrainer
@@ -49,6 +50,7 @@ __all__ = [
     "ManifoldRNNCell",
     "ManifoldTrainer",
     "ManifoldWarning",
+    "ModReLU",
     "MyDense",
     "Problem",
     "TensorReduction",

@@ -13,6 +13,7 @@ from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._gluon import blocks
 from ._base import StockTwin
 from ._inputs import check_input
+from .modrelu import ModReLU
 
 
 def _zeros_for_batch(one_per_sample: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -35,6 +36,15 @@ def _initial_states(layer: Any, inputs: Tensor, time_axis: int | None) -> list[T
 class _Fused(StockTwin):
     _constrained_suffix = "h2h_weight"
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        activation = self._stock_signature.bind_partial(*args).arguments.get("activation", "relu")
+        if (activation := kwargs.get("activation", activation)) not in ("relu", "tanh"):
+            raise ValueError(
+                f"the activation of a fused layer is 'relu' or 'tanh', got {activation!r}. "
+                "ManifoldRNNCell takes others, such as ModReLU()"
+            )
+        super().__init__(*args, **kwargs)
+
     def __call__(self, inputs: Tensor, states: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_input(self, inputs, self._weights[0].dtype)
         if states is None and isinstance(inputs, Symbol):
@@ -47,6 +57,15 @@ class _Cell(StockTwin):
     """Gluon's cells know only legacy arrays and float32, so their boundary is converted here."""
 
     _constrained_suffix = "h2h_weight"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        width = self.h2h_weight.shape[1]
+        # Told now, because the body of a foreach has no shapes to infer it from.
+        for activation in (block for _, block in blocks.walk(self) if isinstance(block, ModReLU)):
+            if activation.in_units not in (0, width):
+                raise ValueError(f"hidden_size={width} needs ModReLU({width}) or ModReLU(), got {activation}")
+            activation.bias.shape = (width,)
 
     def begin_state(self, batch_size: int = 0, func: Any = mx.nd.zeros, **kwargs: Any) -> list[Tensor]:
         kwargs.setdefault("dtype", self.h2h_weight.dtype)
@@ -164,7 +183,8 @@ class ManifoldRNNCell(_Cell, rnn.RNNCell):
     Parameters
     ----------
     *args, **kwargs
-        Those of `mxnet.gluon.rnn.RNNCell`.
+        Those of `mxnet.gluon.rnn.RNNCell`. The `activation` may also be a `ModReLU`, with which an
+        orthogonal cell remembers for much longer than with tanh or ReLU.
     manifold_class, penalty_param, weight_var_transfer, manifold_args
         The constraint, as in `constrain`.
 
