@@ -39,8 +39,7 @@ def _range(e_vec):
         return e[:, None] / np.linalg.norm(e)
 
     def C(X):
-        parts = T(X) @ X - eye(X), X @ T(X) @ unit(X) - unit(X)
-        return np.concatenate([part.reshape(*X.shape[:-2], -1) for part in parts], axis=-1)
+        return _flat(X, T(X) @ X - eye(X), X @ T(X) @ unit(X) - unit(X))
 
     def A(X):
         G, P = T(X) @ X, unit(X) @ unit(X).T
@@ -49,7 +48,53 @@ def _range(e_vec):
     return Formulas(C, A)
 
 
-def formulas(manifold_class, B=None, e_vec=None):
+def _flat(X, *parts):
+    return np.concatenate([part.reshape(*X.shape[:-2], -1) for part in parts], axis=-1)
+
+
+def _positive(X):
+    return np.maximum(X, 0)
+
+
+def _singular_values(X):
+    return np.linalg.svd(X, compute_uv=False)
+
+
+def _row_norms(X):
+    return np.linalg.norm(X, axis=-1, keepdims=True)
+
+
+def _definite(floor):
+    def C(X):
+        return _flat(X, (X - T(X)) / 2, _positive(floor - np.linalg.eigvalsh((X + T(X)) / 2)))
+
+    return Formulas(C, lambda X: (X + T(X)) / 2)
+
+
+def _doubly_stochastic():
+    def A(X):
+        centring = eye(X) - 1 / X.shape[-1]
+        return centring @ X @ centring + 1 / X.shape[-1]
+
+    return Formulas(lambda X: _flat(X, _positive(-X), X.sum(-1) - 1, X.sum(-2) - 1), A)
+
+
+def _lorentz(curvature):
+    def A(X):
+        return np.concatenate([np.hypot(curvature**-0.5, _row_norms(X[..., 1:])), X[..., 1:]], axis=-1)
+
+    return Formulas(lambda X: X[..., :1] / A(X)[..., :1] - 1, A)
+
+
+def _complex():
+    def averaged(X):  # The real form of a complex matrix commutes with that of i.
+        return (X + Q(X.shape[-2]) @ X @ Q(X.shape[-1]).T) / 2
+
+    C, A = _quadratic(np.eye)
+    return Formulas(lambda X: _flat(X, C(X), X - averaged(X)), lambda X: A(averaged(X)))
+
+
+def formulas(manifold_class, B=None, e_vec=None, min_eigenvalue=1e-6, rank=None, radius=1, curvature=1):
     weighted = _quadratic(lambda n: np.roll(np.eye(n), n // 2, axis=0) if B is None else np.array(B))
     return {
         "Euclidean": Formulas(lambda X: np.zeros(1), lambda X: X),
@@ -69,13 +114,28 @@ def formulas(manifold_class, B=None, e_vec=None):
         "StiefelRange": _range(e_vec),
         "Symmetric": Formulas(lambda X: X - T(X), lambda X: (X + T(X)) / 2),
         "SkewSymmetric": Formulas(lambda X: X + T(X), lambda X: (X - T(X)) / 2),
+        "PositiveDefinite": _definite(min_eigenvalue),
+        "FixedRank": Formulas(
+            lambda X: _singular_values(X) * (np.arange(min(X.shape[-2:])) >= rank), lambda X: X
+        ),
+        "SpectralBall": Formulas(lambda X: _positive(_singular_values(X)[..., ::-1] - radius), lambda X: X),
+        "Simplex": Formulas(
+            lambda X: np.concatenate([_positive(-X), X.sum(-1, keepdims=True) - 1], axis=-1),
+            lambda X: X / X.sum(-1, keepdims=True),
+        ),
+        "DoublyStochastic": _doubly_stochastic(),
+        "Lorentz": _lorentz(curvature),
+        "PoincareBall": Formulas(lambda X: _positive(_row_norms(X) - 0.99999 / curvature**0.5), lambda X: X),
+        "ComplexStiefel": _complex(),
     }[manifold_class.__name__]
 
 
 def variable_of_rows(manifold_class, matrix):
     """The default layout's variable, and whether it is the transpose of `matrix`."""
-    is_flat = manifold_class.__name__ in ("Euclidean", "Sphere", "Oblique", "Symmetric", "SkewSymmetric")
-    turned = not is_flat and matrix.shape[1] >= matrix.shape[0]
+    needs_tall = manifold_class.__name__.endswith(
+        ("Stiefel", "Range", "Grassmann", "Orthogonal", "Hyperbolic")
+    )
+    turned = needs_tall and matrix.shape[1] >= matrix.shape[0]
     return (matrix.T if turned else matrix), turned
 
 

@@ -7,11 +7,27 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Tensor, operators
+from .._checks import Shape
 from .._kernels import identity_like, matmul
 from .base import DegeneratePoint, Manifold
 
 # Just above what float32 rounding leaves of a singular value that should be zero.
 RANK_THRESHOLD = 1e-6
+
+
+def matrix_shape(manifold: Manifold, square: bool = False) -> Shape:
+    """The last two sizes of `var_shape`, which must be that of matrices."""
+    shape = manifold.var_shape
+    if len(shape) < 2 or (square and shape[-2] != shape[-1]):
+        wanted = "a square var_shape (..., n, n)" if square else "a var_shape (..., n, p)"
+        raise ValueError(f"{type(manifold).__name__} needs {wanted}, got {shape}")
+    return shape[-2:]
+
+
+def joined(manifold: Manifold, *residuals: Tensor) -> Tensor:
+    """One residual for each matrix of the batch: the entries of all `residuals`, end to end."""
+    flat = (*manifold.var_shape[:-2], -1)
+    return operators(residuals[0]).concat(*(part.reshape(flat) for part in residuals), dim=len(flat) - 1)
 
 
 def transposed(values: np.ndarray) -> np.ndarray:

@@ -15,8 +15,10 @@ def check_manifold(manifold: Manifold, tolerance: float = 1e-6) -> dict[str, flo
     """Verify, in float64, what constraint dissolving needs of a manifold.
 
     The checks are that `project` gives a feasible point and keeps it, that ``A(X) = X`` there, and
-    that ``J_A J_C = 0``: to first order, no small step changes ``C(A(X))``. The test points are
-    fixed, and no random number is taken from your stream.
+    that ``J_A J_C = 0``: to first order, no small step changes ``C(A(X))``. No `A` can do
+    that at the boundary of a set with `has_inequalities`. There the checks are instead that `C` is not
+    zero outside, and that `project` gives the nearest point, on which training and `Problem` rely.
+    The test points are fixed, and no random number is taken from your stream.
 
     Parameters
     ----------
@@ -45,7 +47,9 @@ def check_manifold(manifold: Manifold, tolerance: float = 1e-6) -> dict[str, flo
         raise TypeError(f"manifold must be a Manifold instance, such as Stiefel((5, 2)); got {manifold!r}")
     tolerance = _checks.number("tolerance", tolerance)
     random = np.random.RandomState(0)
-    trials = [_measure(manifold, random) for _ in range(3)]
+    # A boundary may lie at any distance.
+    sizes = (0.1, 1, 3, 10, 100, 1000) if manifold.has_inequalities else (1, 1, 1)
+    trials = [_measure(manifold, size, random) for size in sizes]
     errors = {name: float(np.max([trial[name] for trial in trials])) for name in trials[0]}
     failures = [f"{name} fails by {error:.3g}" for name, error in errors.items() if not error <= tolerance]
     if failures:
@@ -53,20 +57,28 @@ def check_manifold(manifold: Manifold, tolerance: float = 1e-6) -> dict[str, flo
     return errors
 
 
-def _measure(manifold: Manifold, random: np.random.RandomState) -> dict[str, float]:
+def _measure(manifold: Manifold, start_size: float, random: np.random.RandomState) -> dict[str, float]:
     C, A, norm = manifold.C, manifold.A, np.linalg.norm
     start, direction = (noise / norm(noise) for noise in random.standard_normal((2, *manifold.var_shape)))
+    start = start_size * start
     try:
         X = manifold.project(start)
     except InfeasibleWeightError as error:
         raise ValueError(f"{manifold!r} breaks its contract: project fails: {error}") from error
     size = max(1.0, float(norm(X)))
     ahead, behind = X + STEP * direction, X - STEP * direction
-    slope_of_C = max(float(norm(C(ahead) - C(behind))), STEP * 1e-3)
     errors = {
         "C(project(X)) = 0": norm(C(X)) / size,
         "project keeps a feasible X": norm(manifold.project(X) - X) / size,
         "A(X) = X": norm(A(X) - X) / size,
-        "J_A J_C = 0": norm(C(A(ahead)) - C(A(behind))) / slope_of_C,
     }
+    if manifold.has_inequalities:
+        distance = norm(start - X)
+        errors["C(X) != 0 outside"] = distance / start_size * (not norm(C(start)) > 1e-9 * distance)
+        # From a projection that is not the nearest point, a move toward the start gets nearer.
+        others = map(manifold.project, (ahead, behind, X + 0.1 * (start - X)))
+        errors["project is nearest"] = max(0, *(distance - norm(start - Y) for Y in others)) / size
+    else:
+        slope_of_C = max(float(norm(C(ahead) - C(behind))), STEP * 1e-3)
+        errors["J_A J_C = 0"] = norm(C(A(ahead)) - C(A(behind))) / slope_of_C
     return {name: float(error) for name, error in errors.items()}

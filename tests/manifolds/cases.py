@@ -37,6 +37,22 @@ CASES = [
     (m.Symmetric, (4, 4), {}),
     (m.Symmetric, (2, 3, 3), {}),
     (m.SkewSymmetric, (4, 4), {}),
+    (m.PositiveDefinite, (4, 4), {}),
+    (m.PositiveDefinite, (2, 3, 3), {"min_eigenvalue": 0.2}),
+    (m.FixedRank, (6, 4), {"rank": 2}),
+    (m.FixedRank, (2, 3, 5), {"rank": 1}),
+    (m.SpectralBall, (3, 5), {}),
+    (m.SpectralBall, (2, 5, 3), {"radius": 0.5}),
+    (m.Simplex, (5,), {}),
+    (m.Simplex, (2, 3, 4), {}),
+    (m.DoublyStochastic, (5, 5), {}),
+    (m.DoublyStochastic, (2, 3, 3), {}),
+    (m.Lorentz, (6, 3), {}),
+    (m.Lorentz, (2, 3, 4), {"curvature": 2}),
+    (m.PoincareBall, (6, 3), {}),
+    (m.PoincareBall, (2, 3, 4), {"curvature": 2}),
+    (m.ComplexStiefel, (6, 4), {}),
+    (m.ComplexStiefel, (2, 4, 4), {}),
 ]
 
 

@@ -24,11 +24,35 @@ import pytest
         (m.StiefelRange, (2, 3), {}),
         (m.Symmetric, (2, 3), {}),
         (m.SkewSymmetric, (3,), {}),
+        (m.PositiveDefinite, (2, 3), {}),
+        (m.FixedRank, (3,), {"rank": 1}),
+        (m.FixedRank, (3, 4), {"rank": 4}),
+        (m.SpectralBall, (3,), {}),
+        (m.DoublyStochastic, (2, 3), {}),
+        (m.Lorentz, (4, 1), {}),
+        (m.ComplexStiefel, (6, 3), {}),
+        (m.ComplexStiefel, (4, 6), {}),
     ]
 )
 def test_a_shape_with_no_feasible_point_is_refused(cls, shape, args):
     with pytest.raises(ValueError, match=cls.__name__):
         cls(shape, **args)
+
+
+@pytest.mark.parametrize("value", [-1, float("nan"), "1"])
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [
+        (m.PositiveDefinite, "min_eigenvalue"),
+        (m.FixedRank, "rank"),
+        (m.SpectralBall, "radius"),
+        (m.Lorentz, "curvature"),
+        (m.PoincareBall, "curvature"),
+    ],
+)
+def test_a_bad_number_is_refused(cls, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        cls((3, 3), **{name: value})
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (-1,), (2.5,), "3"])

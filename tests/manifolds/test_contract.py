@@ -11,13 +11,19 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-CURVED = [case for case in CASES if not case[0].__name__.endswith(("Euclidean", "Symmetric"))]
+SINGULAR_AT_ZERO = [
+    case
+    for case in CASES
+    if not (case[0].has_inequalities or case[0].__name__.endswith(("Euclidean", "Symmetric", "Lorentz")))
+]
+NEAREST = ("Sphere", "Oblique", "Stiefel", "SpecialOrthogonal", "ComplexStiefel")
 
 
 def nearby_point(manifold, distance=0.05):
-    return numpy(manifold.Init_point(dtype="float64")) + distance * np.random.standard_normal(
-        manifold.var_shape
-    )
+    """A point just off the set; for one with inequalities, by its boundary."""
+    start, noise = np.random.standard_normal((2, *manifold.var_shape))
+    point = manifold.project(start) if manifold.has_inequalities else manifold.Init_point(dtype="float64")
+    return numpy(point) + distance * noise
 
 
 class Applying(mx.gluon.HybridBlock):
@@ -83,12 +89,12 @@ def test_projection_of_a_nearby_point_stays_near(cls, shape, args):
     assert np.linalg.norm(manifold.project(X) - X) <= 5e-3 * np.sqrt(X.size)
 
 
-@over([case for case in CASES if case[0].__name__ in ("Sphere", "Oblique", "Stiefel", "SpecialOrthogonal")])
+@over([case for case in CASES if case[0].has_inequalities or case[0].__name__ in NEAREST])
 def test_no_neighbour_of_the_projection_is_nearer(cls, shape, args):
     manifold, X = cls(shape, **args), np.random.standard_normal(shape)
     nearest = manifold.project(X)
     for noise in 0.01 * np.random.standard_normal((20, *shape)):
-        assert np.linalg.norm(manifold.project(nearest + noise) - X) > np.linalg.norm(nearest - X)
+        assert np.linalg.norm(manifold.project(nearest + noise) - X) > np.linalg.norm(nearest - X) - 1e-12
 
 
 @over(CASES)
@@ -111,7 +117,7 @@ def test_refuses_nan_and_a_wrong_shape(cls, shape, args):
         manifold.A(np.ones((*shape, 2)))
 
 
-@over(CURVED)
+@over(SINGULAR_AT_ZERO)
 def test_refuses_to_project_zero(cls, shape, args):
     with pytest.raises(InfeasibleWeightError, match="zero|rank-deficient") as caught:
         cls(shape, **args).project(np.zeros(shape))
