@@ -1,9 +1,13 @@
 """Helpers shared by the suites."""
 
+import contextlib
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+
+import gluon_cdopt
 
 import mxnet as mx
 import numpy as np
@@ -98,3 +102,25 @@ def run_python(*arguments):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextlib.contextmanager
+def manifold_warnings():
+    """A list that holds, after the block, the message of each `ManifoldWarning`, repeats included."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages.extend(str(w.message) for w in caught if w.category is gluon_cdopt.ManifoldWarning)
+
+
+def count_calls(monkeypatch, owner, name):
+    """A list that grows by `name` at each call of that function or method."""
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(name)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls

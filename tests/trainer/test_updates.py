@@ -1,58 +1,44 @@
-"""ManifoldTrainer in one process."""
+"""What a step of ManifoldTrainer does to the weights."""
 
-from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldTrainer, constrain, transfers
-from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
-from gluon_cdopt.manifolds import Oblique, SpecialOrthogonal, Sphere, Stiefel
+from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldTrainer
+from gluon_cdopt.manifolds import (
+    Hyperbolic,
+    Oblique,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+    Symmetric,
+    SymplecticStiefel,
+)
 from tests.manifolds.cases import CASES, over
 from tests.oracles import effective_rows, formulas
-from tests.support import array, assert_close, assert_same_weights, normal, numpy, ready, sequential, snapshot
+from tests.support import (
+    array,
+    assert_close,
+    assert_same_weights,
+    manifold_warnings,
+    normal,
+    numpy,
+    ready,
+    snapshot,
+)
+from tests.trainer.support import (
+    OPTIMIZERS,
+    PROBED,
+    TWO_CONTEXTS,
+    Holder,
+    backward,
+    descend,
+    network,
+    train,
+    violation,
+)
 
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet.gluon import Trainer, nn
+from mxnet.gluon import Trainer
 
-OPTIMIZERS = sorted(set(mx.optimizer.Optimizer.opt_registry) - {"test", "groupadagrad"})
-TWO_CONTEXTS = [mx.cpu(0), mx.cpu(1)]
-
-
-class Holder(nn.Block):
-    def __init__(self, cls, shape, args, dtype="float32"):
-        super().__init__()
-        self.weight = self.params.get("weight", shape=shape, dtype=dtype)
-        constrain(self, "weight", cls, weight_var_transfer=transfers.identity, manifold_args=args)
-        self.initialize()
-
-    def forward(self, direction):
-        return self.weight.data() * direction
-
-
-def network(ctx=None, cls=Stiefel):
-    mx.random.seed(1)
-    return ready(
-        sequential(ManifoldDense(4, "tanh", in_units=6, manifold_class=cls), nn.Dense(2, in_units=4)), ctx=ctx
-    )
-
-
-def backward(net, x):
-    contexts = next(iter(net.collect_params().values())).list_ctx()
-    with mx.autograd.record():
-        losses = [(net(shard) - 1) ** 2 for shard in mx.gluon.utils.split_and_load(x, contexts)]
-    mx.autograd.backward(losses)
-
-
-def train(net, trainer, steps=4):
-    for x in np.random.RandomState(0).standard_normal((steps, 8, 6)):
-        backward(net, array(x))
-        trainer.step(8)
-
-
-def violation(weight, cls=Stiefel):
-    W = effective_rows(cls, numpy(weight))
-    return np.linalg.norm(formulas(cls).C(W.T if cls is Stiefel and len(W) <= W.shape[1] else W))
-
-
-PROBED = MAX_COLUMNS_WITHOUT_PROBES + 2
 LARGE = [
     (Stiefel, (100, 80), {}),
     (Stiefel, (PROBED + 20, PROBED), {}),
@@ -62,7 +48,10 @@ LARGE = [
 
 
 @over(CASES + LARGE)
-@pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 1e-3), ("sgd", 1e3), ("adam", 0.01), ("adam", 1)])
+@pytest.mark.parametrize(
+    ("optimizer", "rate", "dtype"),
+    [("sgd", 1e-3, "float32"), ("sgd", 1e3, "float32"), ("adam", 0.01, "float32"), ("adam", 1, "float64")],
+)
 def test_every_manifold_is_feasible_after_every_step(cls, shape, args, optimizer, rate, dtype):
     block, (C, A) = Holder(cls, shape, args, dtype), formulas(cls, **args)
     start, tolerance = numpy(block.weight), 1e-3 if dtype == "float32" else 1e-8
@@ -115,6 +104,59 @@ def test_a_long_step_is_capped(cls, axis):
     train(net, ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 1e6}, max_step=0.02), steps=1)
     moved = np.linalg.norm(numpy(net[0].weight) - before, axis=axis) / np.linalg.norm(before, axis=axis)
     assert moved == pytest.approx(0.02, rel=0.01)
+
+
+def test_a_symmetric_weight_is_not_capped():
+    block, direction = Holder(Symmetric, (3, 3), {}), np.diag([1.0, 2, 3])
+    before = numpy(block.weight)
+    descend(
+        block, ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": 10}), array(direction).__mul__
+    )
+    assert_close(block.weight, before - 10 * direction)
+
+
+def test_restoring_stays_near_the_step():
+    block, target = Holder(SymplecticStiefel, (4, 4), {}), array(np.diag([6, 6, 1 / 6, 1 / 6]))
+    trainer = ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": 0.01})
+    path = [numpy(block.weight)]
+    for _ in range(70):
+        descend(block, trainer, lambda weight: (weight - target) ** 2)
+        path.append(numpy(block.weight))
+    moves = np.linalg.norm(np.diff(path, axis=0), axis=(1, 2)) / np.linalg.norm(path[:-1], axis=(1, 2))
+    assert moves.max() <= 3 * 0.05
+    assert np.linalg.norm(path[-1] - numpy(target)) < 0.5 * np.linalg.norm(path[0] - numpy(target))
+
+
+def test_a_weight_that_rounding_holds_back_is_named():
+    B = np.diag([1, -1, -1])
+    block, (C, A) = Holder(Hyperbolic, (3, 1), {"B": B}), formulas(Hyperbolic, B=B)
+    block.weight.set_data(array([[np.cosh(5)], [np.sinh(5)], [0]]))
+    trainer, path = ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": 0.1}), []
+    with manifold_warnings() as caught:
+        for _ in range(30):
+            descend(block, trainer, lambda weight: -weight[0])
+            path.append(numpy(block.weight))
+            assert np.linalg.norm(C(A(path[-1]))) <= 1e-3
+    (message,) = caught
+    assert block.weight.name in message and "float64" in message
+
+
+def test_weights_of_one_shape_train_together_as_they_would_alone():
+    def run(groups):
+        mx.random.seed(1)
+        blocks = [Holder(cls, (6, 3), {}) for cls in (Stiefel, Oblique, Sphere) for _ in range(5)]
+        for group in groups(list(enumerate(blocks))):
+            trainer = ManifoldTrainer([block.weight for _, block in group], "sgd", {"momentum": 0.9})
+            for step in range(6):
+                for index, block in group:  # Some steps are capped, and some too short to need restoring.
+                    direction = np.random.RandomState(10 * index + step).standard_normal((6, 3))
+                    with mx.autograd.record():
+                        loss = block(array(direction * 10.0 ** (2 - index % 5)))
+                    loss.backward()
+                trainer.step(1)
+        return [numpy(block(1)) for block in blocks]
+
+    assert_close(run(lambda blocks: [blocks]), run(lambda blocks: [[block] for block in blocks]), 2e-3)
 
 
 def test_accumulation_and_a_split_step_equal_one_step_on_the_joined_batch(mode):
@@ -174,46 +216,6 @@ def test_a_hopeless_start_is_refused_by_name(value):
     net[0].weight.set_data(array(np.full((4, 6), value)))
     with pytest.raises(InfeasibleWeightError, match=net[0].weight.name):
         ManifoldTrainer(net.collect_params(), "sgd")
-
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("contexts", [None, TWO_CONTEXTS])
-@pytest.mark.parametrize("layer", [0, 1])
-def test_a_batch_with_a_non_finite_gradient_can_be_skipped(poison, contexts, layer, mode):
-    net, undisturbed = network(contexts), network(contexts)
-    trainer, other = (ManifoldTrainer(model.collect_params(), "adam") for model in (net, undisturbed))
-    train(net, trainer), train(undisturbed, other)
-    backward(net, normal(8, 6))
-    net[layer].weight.list_grad()[-1][1, 2] = poison
-    with pytest.raises(FloatingPointError, match=net[layer].weight.name):
-        trainer.step(8)
-    train(net, trainer), train(undisturbed, other)
-    assert_same_weights(snapshot(net), snapshot(undisturbed))
-
-
-@pytest.mark.parametrize("width", [6, 65536])
-def test_a_huge_finite_gradient_is_told_from_infinity(width):
-    layer = ready(ManifoldDense(4, in_units=width, manifold_class=Stiefel))
-    trainer = ManifoldTrainer(layer.collect_params(), "sgd")
-    backward(layer, normal(8, width))
-    layer.weight.grad()[:] = 1e30
-    trainer.step(8)
-    assert_close(numpy(layer.weight) @ numpy(layer.weight).T, np.eye(4), 0.03)
-    backward(layer, normal(8, width))
-    layer.weight.grad()[3, width - 1] = -np.inf
-    with pytest.raises(FloatingPointError, match=layer.weight.name):
-        trainer.step(8)
-
-
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "nadam"])
-@pytest.mark.parametrize("kvstore", ["device", "local"])
-def test_two_contexts_equal_one(optimizer, kvstore, mode):
-    one, two = network(), network(TWO_CONTEXTS)
-    for net in one, two:
-        train(net, ManifoldTrainer(net.collect_params(), optimizer, {"learning_rate": 0.3}, kvstore))
-    assert_same_weights(snapshot(two), snapshot(one), 1e-5)
-    for param in two.collect_params().values():
-        assert_close(*param.list_data(), 0)
 
 
 @pytest.mark.parametrize(
