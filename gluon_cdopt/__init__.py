@@ -1,6 +1,6 @@
 """Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
 
-from . import _compat, _released, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from . import _compat, _released, lipschitz, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
 from .errors import InfeasibleWeightError, ManifoldWarning
 from .manifolds import check_manifold
 from .network import (
@@ -60,6 +60,7 @@ __all__ = [
     "feasibility_report",
     "freeze",
     "get_quad_penalty",
+    "lipschitz",
     "manifolds",
     "plot",
     "raw_weight",
