@@ -7,10 +7,11 @@ are called from this file alone, behind `_guarded`.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import mxnet as mx
 import numpy as np
@@ -33,12 +34,16 @@ MAX_ENTRIES_TO_TRANSPOSE = 2**23
 # Up to these lengths, a float32 product gives a squared norm to 1e-5 on every BLAS kernel tried.
 LONGEST_ACCURATE_VECTOR = 2**20
 LONGEST_ACCURATE_ROW = 2**18
+# From this length, a product for each row gives the rows' norms faster than squaring their entries.
+MIN_ROW_FOR_OWN_PRODUCT = 256
 # Probing a weight's drift takes four thin products; up to here its Gram matrix costs no more.
 MAX_COLUMNS_WITHOUT_PROBES = 128
 # A pass of this many multiply-adds is too costly to make on the chance that it is needed.
 MAX_BLIND_PASS = 2**27
 # The trainer stacks small weights up to this many entries, which stay in the cache.
 MAX_STACK = 2**18
+# Up to this many entries, capping a step costs little more than finding out whether it needs a cap.
+MAX_BLIND_CAP = 2**15
 # Entries of a bilinear form's intermediate that one input row may hold; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
 # What the cost models assume when a symbol's batch size cannot be inferred.
@@ -59,6 +64,23 @@ def _on_cpu(x: Tensor) -> bool:
 def _transposing_pays(x: Tensor, uses: int) -> bool:
     # With AVX-512, MKLDNN is twice as fast as MXNet's OpenBLAS, and five times on Xeons newer than it.
     return HAS_AVX512 and uses >= MIN_USES_TO_TRANSPOSE and _on_cpu(x)
+
+
+def _as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On arrays, run `function` as a graph traced for its keywords: Python then starts one operator."""
+
+    @functools.lru_cache(maxsize=256)
+    def traced(count: int, **constants: float) -> mx.nd.CachedOp:
+        # The graph takes its inputs in the order in which `function` first uses them.
+        return mx.nd.CachedOp(function(*(mx.sym.var(f"x{i}") for i in range(count)), **constants))
+
+    @functools.wraps(function)
+    def run(*tensors: Tensor, **constants: float) -> Tensor:
+        if isinstance(tensors[0], NDArray):
+            return traced(len(tensors), **constants)(*tensors)
+        return function(*tensors, **constants)
+
+    return run
 
 
 def _guarded(x: Tensor) -> Tensor:
@@ -129,8 +151,9 @@ def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
 def gram(x: Tensor, shape: Shape, of_rows: bool, scale: float = 1.0) -> Tensor:
     """`scale` times ``x @ x.T`` or ``x.T @ x``, over the last two axes."""
     is_small = math.prod(shape[-2:]) <= SMALL_ARRAY
-    # This operator does half the arithmetic of a product, but two whole ones in its backward pass.
-    if is_small or not (needs_gradient(x) or _transposing_pays(x, min(shape[-2:]))):
+    # This operator does half the arithmetic of a product, but slowly when it is small, and two whole ones
+    # in its backward pass. A small gradient gains more from its being one operator.
+    if is_small if needs_gradient(x) else not (is_small or _transposing_pays(x, min(shape[-2:]))):
         return operators(x).linalg.syrk(x, transpose=not of_rows, alpha=scale)
     half = half_gram(x, shape, of_rows)
     half = half if scale == 1 else half * scale
@@ -174,10 +197,22 @@ def squared_norms(x: Tensor, length: int) -> Tensor:
     """The squared norm of each run of `length` entries of `x`, with shape ``(runs, 1)``."""
     if isinstance(x, NDArray) and x.size == length:
         return squared_norm(x, length)
+    return _summed_squares(x, length) if needs_gradient(x) else _fixed_squares(x, length=length)
+
+
+def _summed_squares(x: Tensor, length: int) -> Tensor:
     F, squares = operators(x), x.reshape((-1, length)).square()
     if length > LONGEST_ACCURATE_ROW:
         return squares.sum(axis=1, keepdims=True)  # Slow, but compensated.
     return F.dot(squares, _ones_across(squares, 0), transpose_b=True)
+
+
+@_as_one_graph
+def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
+    if not MIN_ROW_FOR_OWN_PRODUCT <= length <= LONGEST_ACCURATE_ROW:
+        return _summed_squares(x, length)
+    rows = x.reshape((-1, 1, length))
+    return operators(x).batch_dot(rows, rows, transpose_b=True).reshape((-1, 1))
 
 
 def scale_rows(x: Tensor, factors: Tensor, length: int) -> Tensor:
@@ -194,6 +229,18 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     if math.prod(shape) <= SMALL_ARRAY // 2 or not needs_gradient(matrix):
         return F.broadcast_add(matrix, vector.reshape((1, -1)))
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
+
+
+@_as_one_graph
+def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
+    """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
+    F, start = operators(old), old.reshape((-1, length))
+    step = new.reshape((-1, length)) - start
+    sizes, steps = _fixed_squares(start, length=length), _fixed_squares(step, length=length)
+    # A run at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
+    nothing = steps * 0
+    kept = F.maximum(F.where(sizes, steps / (sizes * fraction**2), nothing), 1).rsqrt() + nothing
+    return F.reshape_like(start + F.broadcast_mul(step, kept), old)
 
 
 def norm(x: NDArray) -> float:

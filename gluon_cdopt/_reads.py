@@ -6,6 +6,7 @@ A *task* is a generator. It yields a list of arrays, is sent their NumPy values,
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -20,10 +21,16 @@ def read(arrays: list[NDArray]) -> list[np.ndarray]:
     """The values of legacy float arrays on one context, for the price of one wait."""
     if len(arrays) < 2:
         return [array.asnumpy() for array in arrays]
-    widest = np.result_type(*{array.dtype for array in arrays})
-    joined = mx.nd.concat(*(array.astype(widest, copy=False).reshape((-1,)) for array in arrays), dim=0)
-    parts = np.split(joined.asnumpy(), np.cumsum([array.size for array in arrays])[:-1])
-    return [part.reshape(array.shape).astype(array.dtype, copy=False) for part, array in zip(parts, arrays)]
+    shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
+    widest, columns = np.result_type(*set(dtypes)), []
+    for array, shape, dtype in zip(arrays, shapes, dtypes):
+        wide = array if dtype == widest else array.astype(widest)
+        columns.append(wide if len(shape) == 1 else wide.reshape((-1,)))
+    joined = mx.nd.concat(*columns, dim=0).asnumpy()
+    parts = np.split(joined, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return [
+        part.reshape(shape).astype(dtype, copy=False) for part, shape, dtype in zip(parts, shapes, dtypes)
+    ]
 
 
 def as_task(result: Any) -> Task:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from . import _kernels, _reads
-from ._gluon.parameter import ManifoldParameter
+from ._gluon.parameter import ManifoldParameter, is_constrained
+from ._gluon.updater import set_rows
 from ._kernels import inner, norm
 from ._reads import Task, as_task
+from .constraint import Constraint
 from .errors import InfeasibleWeightError
 from .manifolds import Manifold
 from .manifolds.base import MAX_CORRECTION
@@ -34,18 +37,17 @@ class RoundingError(InfeasibleWeightError):
 class Part:
     """One weight, as its manifold's variable for each gate."""
 
-    def __init__(self, params: list[ManifoldParameter]) -> None:
-        self.params, self.constraint = params, params[0].constraint
+    def __init__(self, params: list[ManifoldParameter], weight: NDArray) -> None:
+        self.params, self.weight, self.constraint = params, weight, params[0].constraint
         self.manifold = self.constraint.working_manifold
         self.share = self.constraint.gates**-0.5  # Of the tolerance, for each member of a variable.
 
     def gather(self, keep: bool = False) -> list[NDArray]:
         """The variables. To `keep` them through an update, they must not be views of the weight."""
-        weight = self.params[0].raw()
-        return self.constraint.variables(weight.copy() if keep else weight)
+        return self.constraint.variables(self.weight.copy() if keep else self.weight)
 
     def scatter(self, variables: list[NDArray]) -> None:
-        self.constraint.weight(variables).copyto(self.params[0].raw())
+        self.constraint.weight(variables).copyto(self.weight)
 
     def pieces(self, variable: NDArray) -> list[tuple[ManifoldParameter, Manifold, NDArray]]:
         """A variable as the careful way takes it."""
@@ -55,18 +57,17 @@ class Part:
 class Stack(Part):
     """Small weights with equal constraints, as one variable."""
 
-    def __init__(self, params: list[ManifoldParameter]) -> None:
-        super().__init__(params)
+    def __init__(self, params: list[ManifoldParameter], weight: NDArray) -> None:
+        super().__init__(params, weight)
         self.single = self.manifold
         self.manifold = self.single._batch_of(len(params) * self.constraint.gates, self.single.var_shape)
+        self.weight = weight.reshape(self.manifold.var_shape)
 
     def gather(self, keep: bool = False) -> list[NDArray]:
-        return [mx.nd.stack(*(param.raw() for param in self.params)).reshape(self.manifold.var_shape)]
+        return [self.weight.copy() if keep else self.weight]
 
     def scatter(self, variables: list[NDArray]) -> None:
-        weights = [param.raw() for param in self.params]
-        rows = variables[0].reshape((-1, *self.constraint.weight_shape[1:]))
-        mx.nd.split(rows, len(weights), axis=0, out=weights)
+        variables[0].copyto(self.weight)
 
     def pieces(self, variable: NDArray) -> list[tuple[ManifoldParameter, Manifold, NDArray]]:
         gates = self.constraint.gates
@@ -76,48 +77,49 @@ class Stack(Part):
 class Rows(Part):
     """Some rows of a row-wise table."""
 
-    def __init__(self, param: ManifoldParameter, indices: NDArray) -> None:
-        super().__init__([param])
+    def __init__(self, params: list[ManifoldParameter], weight: NDArray, indices: NDArray) -> None:
+        super().__init__(params, weight)
         self.indices, self.manifold = indices, self.constraint.for_rows(len(indices))
-        self.share = param.shape[0] ** -0.5
+        self.share = self.constraint.weight_shape[0] ** -0.5
 
     def gather(self, keep: bool = False) -> list[NDArray]:
-        return [self.params[0].raw().take(self.indices)]
+        return [self.weight.take(self.indices)]
 
     def scatter(self, variables: list[NDArray]) -> None:
-        self.params[0].raw()[self.indices] = variables[0]
+        set_rows(self.weight, self.indices, variables[0])
 
 
-def stacked(params: list[ManifoldParameter]) -> list[Part]:
-    """Parts that cover `params`, as few as can be."""
-    groups: list[list[ManifoldParameter]] = []
-    open_groups: dict[tuple[object, ...], list[list[ManifoldParameter]]] = {}
+def kinds(params: list[Parameter]) -> dict[Parameter, Hashable]:
+    """Equal values for parameters that can be one `Stack`, and None for those that can be in none."""
+    found: dict[Parameter, Hashable] = {}
+    models: dict[Hashable, list[Constraint]] = {}
     for param in params:
-        constraint, size = param.constraint, math.prod(param.shape)
-        kind = (constraint.name, constraint.weight_shape, constraint.layout, np.dtype(param.dtype))
-        can_stack = constraint.is_reshape and constraint.working_manifold.any_batch
-        candidates = (
-            open_groups.setdefault(kind, []) if can_stack and _is_small(constraint.manifold) else None
-        )
-        for group in candidates or ():
-            other = group[0].constraint
-            is_alike = other.same_manifold(constraint) and other.transfer == constraint.transfer
-            if is_alike and (len(group) + 1) * size <= _kernels.MAX_STACK:
-                group.append(param)
-                break
-        else:
-            groups.append([param])
-            if candidates is not None:
-                candidates.append(groups[-1])
-    return [Stack(group) if len(group) > 1 else Part(group) for group in groups]
+        found[param] = None if is_constrained(param) else "unconstrained"
+        if is_constrained(param) and (own := param.constraint).is_reshape and own.working_manifold.any_batch:
+            others = models.setdefault((own.name, own.weight_shape, own.layout), [])
+            equals = (
+                other for other in others if other.same_manifold(own) and other.transfer == own.transfer
+            )
+            found[param] = model = next(equals, own)
+            if model is own:
+                others.append(own)
+    return found
 
 
-def _is_small(manifold: Manifold) -> bool:
-    return math.prod(manifold.var_shape) <= _kernels.SMALL_ARRAY
+@contextlib.contextmanager
+def guarded(parts: list[Part], max_step: float, tolerance: float) -> Iterator[None]:
+    """Cap and restore, in place, the steps that the parts take inside. Any exception undoes them."""
+    before = [part.gather(keep=True) for part in parts]
+    try:
+        yield
+        _finish_steps(parts, before, max_step, tolerance)
+    except BaseException:  # A notebook's stop button too.
+        for part, variables in zip(parts, before):
+            part.scatter(variables)
+        raise
 
 
-def finish_steps(parts: list[Part], before: list[list[NDArray]], max_step: float, tolerance: float) -> None:
-    """Cap and restore the steps that the parts have taken from their variables `before`, in place."""
+def _finish_steps(parts: list[Part], before: list[list[NDArray]], max_step: float, tolerance: float) -> None:
     after = [part.gather() for part in parts]
     steps = [(part, *ends) for part, *pair in zip(parts, before, after) for ends in zip(*pair)]
     quick = _reads.run(_advance(p.manifold, old, new, max_step, tolerance * p.share) for p, old, new in steps)
@@ -133,7 +135,7 @@ def finish_steps(parts: list[Part], before: list[list[NDArray]], max_step: float
 
 def _advance(manifold: Manifold, old: NDArray, new: NDArray, max_step: float, tolerance: float) -> Task:
     is_one_long_step = type(manifold).cap_step is Manifold.cap_step and manifold._block_size == new.size
-    if is_one_long_step and not _is_small(manifold) and max_step**2 > 2 * LENGTH_MARGIN:
+    if is_one_long_step and new.size > _kernels.MAX_BLIND_CAP and max_step**2 > 2 * LENGTH_MARGIN:
         # Three products show that the step fits, where cutting it takes five slow passes.
         fits = []
 
@@ -215,7 +217,7 @@ def _restored(manifold: Manifold, X: NDArray, tolerance: float) -> NDArray:
 
 def repair(params: list[ManifoldParameter], tolerance: float) -> bool:
     """Bring weights that start anywhere onto their manifolds, all or none. Returns whether any moved."""
-    parts = [Part([param]) for param in params]
+    parts = [Part([param], param.raw()) for param in params]
     starts = [(part, X) for part in parts for X in part.gather()]
     quick = _reads.run(as_task(part.manifold.restore(X, tolerance * part.share)) for part, X in starts)
     repaired: dict[Part, list[NDArray]] = {part: [] for part in parts}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import mxnet as mx
@@ -11,13 +12,13 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from . import _checks, _kernels, _reads, _stepping
-from ._arrays import legacy
+from . import _checks, _reads, _stepping
 from ._gluon.local_update import LocalUpdateTrainer
 from ._gluon.parameter import ManifoldParameter, is_constrained
+from ._gluon.updater import Bundle
 
 # With a sparse gradient, these move only its rows, unless lazy_update is off.
-ROW_WISE_OPTIMIZERS = (mx.optimizer.SGD, mx.optimizer.Adam, mx.optimizer.AdaGrad, mx.optimizer.Ftrl)
+ROW_WISE_OPTIMIZERS = (mx.optimizer.SGD, mx.optimizer.Adam, mx.optimizer.AdaGrad)
 # A weight with an entry beyond this has diverged, and a later batch will not mend it.
 DIVERGED = 1e9
 
@@ -89,7 +90,6 @@ class ManifoldTrainer(LocalUpdateTrainer):
             )
         super().__init__(params, optimizer, optimizer_params, kvstore, compression_params)
         self._checked_revisions: dict[ManifoldParameter, int] = {}
-        self._parts: tuple[list[ManifoldParameter], list[_stepping.Part]] = ([], [])
         self._repair_starts([param for param in self._trainable if is_constrained(param) and param.has_data])
         self._join_cluster()
 
@@ -102,24 +102,28 @@ class ManifoldTrainer(LocalUpdateTrainer):
         with mx.autograd.pause():
             moved = _stepping.repair(unchecked, self._tolerance)
         self._checked_revisions.update((param, param.revision) for param in unchecked)
-        self._parts = ([], [])
         return moved
 
-    def _unusable(self, params: list[Parameter], copy: int) -> dict[Parameter, str]:
-        gradients = [_stored(param.list_grad()[copy]) for param in params]
+    def _kinds(self, params: list[Parameter]) -> dict[Parameter, Hashable]:
+        return _stepping.kinds(params)
+
+    def _unusable(self, bundles: list[Bundle], gradients: list[NDArray]) -> dict[Parameter, str]:
+        suspects: dict[Parameter, NDArray] = {}
+        for bundle, gradient in itertools.compress(zip(bundles, gradients), _overflows(gradients)):
+            suspects.update(zip(bundle.params, gradient if bundle.is_stack else [gradient]))
         not_finite, too_large = {}, {}
-        for index in _suspects(gradients):
-            values = gradients[index].asnumpy()
+        for param in sorted(suspects, key=self._indices.__getitem__):
+            values = _stored(suspects[param]).asnumpy()
             largest = float(np.abs(values).max())
             # Optimizers square the gradient. A state that has overflowed never recovers.
             limit = math.sqrt(np.finfo(np.result_type(values.dtype, np.float32)).max)
             if not math.isfinite(largest):
-                not_finite[params[index]] = "holds NaN or infinity"
+                not_finite[param] = "holds NaN or infinity"
             elif largest * self._optimizer.rescale_grad > limit and not self._optimizer.clip_gradient:
-                too_large[params[index]] = f"reaches {largest:.3g}, whose square overflows"
-        if too_large and not not_finite and self._repair_starts(params):
+                too_large[param] = f"reaches {largest:.3g}, whose square overflows"
+        if too_large and not not_finite and self._repair_starts(self._trainable):
             for param in too_large:  # It was taken at a far start, and says nothing of the repaired weights.
-                param.zero_grad()
+                mx.nd.zeros_like(suspects[param], out=suspects[param])
             return {}
         return {**not_finite, **too_large}
 
@@ -138,25 +142,25 @@ class ManifoldTrainer(LocalUpdateTrainer):
             "this batch (after zero_grad(), if you accumulate gradients)"
         )
 
-    def _guard(self, params: list[Parameter], update: Callable[[list[NDArray]], None]) -> None:
-        self._repair_starts(params)
-        gradients, whole, parts = [], [], []
-        for param in params:
-            gradient = param.list_grad()[0]
-            if not is_constrained(param):
-                pass
-            elif gradient.stype == "default":
-                whole.append(param)
-            elif param.constraint.is_row_wise and self._moves_only_given_rows():
-                indices = gradient.indices
-                parts += [_stepping.Rows(param, indices)] if indices.size else []
-            else:
-                gradient = gradient.tostype("default")
-                whole.append(param)
-            gradients.append(gradient)
-        if whole != self._parts[0]:
-            self._parts = (whole, _stepping.stacked(whole))
-        self._take_step([*parts, *self._parts[1]], lambda: update(gradients))
+    def _step(self, bundles: list[Bundle], gradients: list[NDArray]) -> None:
+        self._repair_starts([param for bundle in bundles for param in bundle.params])
+        with mx.autograd.pause():
+            weights = [bundle.weight() for bundle in bundles]
+            parts: list[_stepping.Part] = []
+            for place, (bundle, weight) in enumerate(zip(bundles, weights)):
+                if not is_constrained(first := bundle.params[0]):
+                    continue
+                if bundle.is_sparse and first.constraint.is_row_wise and self._moves_only_given_rows():
+                    indices = gradients[place].indices
+                    parts += [_stepping.Rows([first], weight, indices)] if indices.size else []
+                    continue
+                if bundle.is_sparse:
+                    gradients[place] = gradients[place].tostype("default")
+                parts.append((_stepping.Stack if bundle.is_stack else _stepping.Part)(bundle.params, weight))
+            with _stepping.guarded(parts, self._max_step, self._tolerance):
+                self._optimize(bundles, gradients, weights)
+            for bundle, weight in zip(bundles, weights):
+                bundle.store(weight)
 
     def _moves_only_given_rows(self) -> bool:
         optimizer = self._optimizer
@@ -164,35 +168,18 @@ class ManifoldTrainer(LocalUpdateTrainer):
             return False  # Its sparse update refuses weight decay.
         return type(optimizer) in ROW_WISE_OPTIMIZERS and getattr(optimizer, "lazy_update", True)
 
-    def _take_step(self, parts: list[_stepping.Part], update: Callable[[], None]) -> None:
-        with mx.autograd.pause():
-            before = [part.gather(keep=True) for part in parts]
-            try:
-                update()
-                _stepping.finish_steps(parts, before, self._max_step, self._tolerance)
-            except BaseException:  # A notebook's stop button too.
-                for part, variables in zip(parts, before):
-                    part.scatter(variables)
-                raise
-
 
 def _stored(gradient: NDArray) -> NDArray:
-    return legacy(gradient) if gradient.stype == "default" else gradient.data
+    return gradient if gradient.stype == "default" else gradient.data
 
 
-def _suspects(arrays: list[NDArray]) -> list[int]:
-    """Which arrays have a squared norm that is not finite, in one read."""
-    small: dict[Any, list[int]] = {}
-    order, squares = [], []
-    for index, array in enumerate(arrays):
-        size, dtype = array.size, array.dtype
-        if size > _kernels.SMALL_ARRAY and dtype != np.float16:
-            order.append(index)
-            squares.append(_kernels.inner(array, array))
-        elif size:
-            small.setdefault(dtype, []).append(index)
-    for indices in small.values():
-        order += indices
-        squares.append(mx.nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices)))
-    values = [value for part in _reads.read(squares) for value in part.ravel().tolist()]
-    return sorted(index for index, value in zip(order, values) if not math.isfinite(value))
+def _overflows(gradients: list[NDArray]) -> list[bool]:
+    """Whether each has a squared norm that is not finite, in one read."""
+    squares = {}
+    for place, values in enumerate(map(_stored, gradients)):
+        if values.size:
+            flat = values.reshape((-1,))
+            flat = flat if flat.dtype in (np.float32, np.float64) else flat.astype("float32")
+            squares[place] = mx.nd.dot(flat, flat)
+    totals = dict(zip(squares, _reads.read(list(squares.values()))))
+    return [place in totals and not math.isfinite(totals[place][0]) for place in range(len(gradients))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import mxnet as mx
@@ -13,6 +13,7 @@ from mxnet.ndarray import NDArray
 from .._arrays import legacy
 from . import blocks, scope
 from .parameter import is_constrained
+from .updater import Bundle, StackingUpdater, bundled
 
 STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 
@@ -28,7 +29,9 @@ class LocalUpdateTrainer(Trainer):
         self, params: Any, optimizer: Any, optimizer_params: Any, kvstore: Any, compression: Any
     ) -> None:
         super().__init__(params, optimizer, optimizer_params, kvstore, compression, update_on_kvstore=False)
-        del self._updaters[1:]
+        self._updaters = [StackingUpdater(self._optimizer)]
+        self._indices = {param: index for index, param in enumerate(self._params)}
+        self._bundling: tuple[list[Any], list[Bundle]] = ([], [])
         if kvstore is None and len(self._contexts) > 1:
             raise ValueError("kvstore=None would not sum the gradients of several contexts; use 'device'")
         self._is_in_cluster = "dist" in str(getattr(kvstore, "type", kvstore)).lower()
@@ -49,16 +52,30 @@ class LocalUpdateTrainer(Trainer):
     def _trainable(self) -> list[Parameter]:
         return [param for param in self._params if param.grad_req != "null"]
 
-    def _unusable(self, params: list[Parameter], copy: int) -> dict[Parameter, str]:
-        """Why each parameter's gradient on one context must not be used, for those where it must not."""
+    def _kinds(self, params: list[Parameter]) -> dict[Parameter, Hashable]:
+        """Which of `params` may be stacked, as `bundled` takes it."""
+        raise NotImplementedError
+
+    def _unusable(self, bundles: list[Bundle], gradients: list[NDArray]) -> dict[Parameter, str]:
+        """Why a parameter's gradient must not be used, for each where it must not."""
         raise NotImplementedError
 
     def _refuse(self, unusable: dict[Parameter, str]) -> None:
         raise NotImplementedError
 
-    def _guard(self, params: list[Parameter], update: Callable[[list[NDArray]], None]) -> None:
-        """Call `update` with the gradients. It changes the first copy of each of `params`."""
+    def _step(self, bundles: list[Bundle], gradients: list[NDArray]) -> None:
+        """Change the first context's copy of each bundle, by way of `_optimize`."""
         raise NotImplementedError
+
+    def _bundled(self, params: list[Parameter]) -> list[Bundle]:
+        basis = [(p, p._dtype, p._grad_stype, getattr(p, "_constraint", None)) for p in params]
+        if basis != self._bundling[0]:
+            self._bundling = basis, bundled(self._kinds(params))
+        return self._bundling[1]
+
+    def _optimize(self, bundles: list[Bundle], gradients: list[NDArray], weights: list[NDArray]) -> None:
+        indices = (tuple(map(self._indices.__getitem__, bundle.params)) for bundle in bundles)
+        self._updaters[0].update(list(zip(indices, gradients, weights)))
 
     # The cluster
 
@@ -104,9 +121,10 @@ class LocalUpdateTrainer(Trainer):
                     mx.nd.zeros_like(legacy(gradient), out=legacy(gradient))
         if self._compression_params:
             # Compression would hide a bad gradient from the update, and keep it in its residual for ever.
-            unusable = [
-                param for copy in range(len(self._contexts)) for param in self._unusable(params, copy)
-            ]
+            bundles = self._bundled(params)
+            unusable: list[Parameter] = []
+            for copy in range(len(self._contexts)):
+                unusable += self._unusable(bundles, [bundle.gradient(copy) for bundle in bundles])
             if unusable := self._on_any_worker(unusable):
                 for param in unusable:
                     legacy(param.list_grad()[0])[:] = np.nan
@@ -115,7 +133,7 @@ class LocalUpdateTrainer(Trainer):
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         params = self._trainable
-        fresh = [[data._fresh_grad for data in param.list_data()] for param in params]
+        fresh = [[data._fresh_grad for data in param._data or param.list_data()] for param in params]
         if ignore_stale_grad:
             params = self._on_any_worker([param for param, flags in zip(params, fresh) if any(flags)])
         elif not all(map(all, fresh)):
@@ -126,18 +144,18 @@ class LocalUpdateTrainer(Trainer):
             )
         scaler = getattr(self, "_amp_loss_scaler", None)
         overflowed = scaler is not None and scaler.has_overflow(self._params)
-        unusable = {} if overflowed else self._unusable(params, 0)
+        bundles = self._bundled(params)
+        gradients = [bundle.gradient() for bundle in bundles]
+        unusable = {} if overflowed else self._unusable(bundles, gradients)
         for param in params:
-            for data in param.list_data():
+            for data in param._data:
                 data._fresh_grad = False
         if overflowed or unusable:
             self._forget_batch()
             return self._refuse(unusable) if unusable else None
-        chosen, weights = set(params), [param.list_data()[0] for param in params]
-        indices = [index for index, param in enumerate(self._params) if param in chosen]
         try:
-            if params:
-                self._guard(params, lambda gradients: self._updaters[0](indices, gradients, weights))
+            if bundles:
+                self._step(bundles, gradients)
         finally:
             for param in params if len(self._contexts) > 1 else ():
                 first, *others = param.list_data()

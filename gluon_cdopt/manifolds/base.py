@@ -16,7 +16,7 @@ from mxnet.symbol import Symbol
 from .. import _arrays, _checks
 from .._arrays import Tensor
 from .._checks import Shape
-from .._kernels import SMALL_ARRAY, norm, scale_rows, squared_norm, squared_norms
+from .._kernels import SMALL_ARRAY, capped, norm, squared_norm, squared_norms
 from ..errors import InfeasibleWeightError
 from . import _numerical
 
@@ -240,13 +240,7 @@ class Manifold:
 
     def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """The end of the step from `old` to `new`, cut to `fraction` of each block's norm. Never waits."""
-        length = self._block_size
-        sizes, steps = squared_norms(old, length), squared_norms(new - old, length)
-        # A block at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
-        nothing = steps * 0
-        excess = mx.nd.where(sizes, steps / (sizes * fraction**2), nothing)
-        kept = mx.nd.maximum(excess, 1).rsqrt() + nothing
-        return (scale_rows(new, kept, length) + scale_rows(old, 1 - kept, length)).reshape(self.var_shape)
+        return capped(old, new, length=self._block_size, fraction=fraction)
 
     def restore(self, X: NDArray, tolerance: float) -> Any:
         """A point near `X` with ``||C(A(.))||_F <= tolerance`` in each member: `X` itself if it is one.

@@ -41,9 +41,7 @@ def reads_by_step(net, optimizer, rate, monkeypatch):
 @pytest.mark.parametrize("kind", UNITS)
 @pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.01), ("adam", 0.003)])
 @pytest.mark.parametrize("depth", [1, 8])
-def test_an_ordinary_step_reads_at_most_twice(kind, optimizer, rate, depth, monkeypatch, request):
-    if (kind, optimizer, depth) == ("probed", "sgd", 8):
-        request.applymarker(pytest.mark.xfail(reason="a probe that finds drift costs a third read"))
+def test_an_ordinary_step_reads_at_most_twice(kind, optimizer, rate, depth, monkeypatch):
     net = ready(sequential(*[layer for i in range(depth) for layer in UNITS[kind](i)]), hybrid=True)
     assert max(reads_by_step(net, optimizer, rate, monkeypatch)) <= 2
 
