@@ -111,7 +111,7 @@ def attach(block: Block, param: Parameter, constraint: Constraint, values: NDArr
     deconvolution.protect(block)
     # Unless each row is constrained by itself, A gives every row a gradient. mx.np has no sparse arrays.
     is_row_wise = bool(constraint.weight_shape) and constraint.is_row_wise and not mx.npx.is_np_array()
-    if not (constraint.is_free or is_row_wise):
+    if not constraint.is_free and (not is_row_wise or param.grad_req == "add"):
         use_dense_gradient(param)
         if isinstance(block, nn.Embedding):
             block._kwargs["sparse_grad"] = False

@@ -247,6 +247,12 @@ class ManifoldParameter(Parameter):
         super()._init_impl(data if data.stype != "default" else in_current_mode(data), ctx_list)
         self.revision += 1
 
+    def _init_grad(self) -> None:
+        if self.is_constrained and self.grad_req == "add" and self._grad_stype != "default":
+            self._grad_stype = "default"  # A lookup cannot add to a sparse gradient.
+            graphs.invalidate(self)
+        super()._init_grad()
+
     def _load_init(self, data: NDArray, ctx: Any, *args: Any, **kwargs: Any) -> None:
         if ctx is None and not self.has_data and not self._deferred_init:
             ctx = self.default_ctx
