@@ -1,7 +1,9 @@
 """Helpers shared by the suites."""
 
 import contextlib
+import functools
 import json
+import pickle
 import subprocess
 import sys
 import warnings
@@ -11,9 +13,13 @@ import gluon_cdopt
 
 import mxnet as mx
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
+# For tests that move a weight far off on purpose, and then save, load or export it.
+saves_far_weights = pytest.mark.filterwarnings("ignore:.* was (saved|loaded) off")
+needs_a_gpu = pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU")
 
 
 def array(values, dtype="float32", ctx=None):
@@ -69,8 +75,22 @@ def sequential(*layers):
 def nudge(param, size=0.05):
     """Move a weight off its manifold by about `size` of its norm, so that A(W) differs from W."""
     values = numpy(param)
-    noise = np.random.standard_normal(values.shape) * np.sqrt(np.mean(values**2))
+    noise = np.random.standard_normal(values.shape) * (np.sqrt(np.mean(values**2)) or 1)
     param.set_data(array(values * (1 + size) + size * noise, param.dtype))
+
+
+def parameter(net, path):
+    *children, name = path.split(".")
+    return getattr(functools.reduce(lambda block, child: block._children[child], children, net), name)
+
+
+def nudge_constrained(net):
+    for path in gluon_cdopt.feasibility_report(net):
+        nudge(parameter(net, path))
+
+
+def repickled(value):
+    return pickle.loads(pickle.dumps(value))
 
 
 def snapshot(net):

@@ -5,7 +5,7 @@ from typing import Callable, NamedTuple
 
 import gluon_cdopt as gc
 from tests.oracles import effective_row_major, effective_rows
-from tests.support import array, normal
+from tests.support import array, normal, numpy, parameter
 
 import mxnet as mx
 import numpy as np
@@ -70,9 +70,23 @@ def transposed_filters(manifold_class, weight, groups=1):
     return np.concatenate([group.swapaxes(0, 1) for group in np.split(mapped, groups)])
 
 
+def plain_copy(net, effective):
+    """An eager, unconstrained copy of a net on Stiefel, whose weights are A(W) by the oracle `effective`."""
+    plain = gc.freeze(net, tolerance=1)
+    plain.hybridize(False)
+    for path in gc.feasibility_report(net):
+        param = parameter(plain, path)
+        param.set_data(array(effective(gc.manifolds.Stiefel, numpy(parameter(net, path))), param.dtype))
+    return plain
+
+
 def half_fourier(x):
     coefficients = np.fft.fft(x)[..., : x.shape[-1] // 2]
     return np.stack([coefficients.real, coefficients.imag], axis=-1)
+
+
+def modrelu(x, bias):
+    return np.sign(x) * np.maximum(np.abs(x) + bias, 0)
 
 
 def bilinear(x1, x2, weight, bias=0):
@@ -96,6 +110,7 @@ grouped_filters = functools.partial(transposed_filters, groups=2)
 CASES = [
     Case(gc.CenteredLayer, {}, [(3, 4)], formula=lambda x: x - x.mean()),
     Case(gc.HalfFourier, {"in_units": 7}, [(2, 3, 7)], formula=half_fourier),
+    Case(gc.ModReLU, {"in_units": 4}, [(2, 3, 4)], formula=modrelu),
     Case(gc.MyDense, UNITS, [(6, 4)], outputs_last, lambda x, weight, bias: np.maximum(x @ weight + bias, 0)),
     Case(gc.TensorReduction, UNITS, [(6, 4)], outputs_last, lambda x, weight: bilinear(x, x, weight.T)),
     Case(gc.ManifoldBilinear, SIZES, [(2, 3, 3), (2, 3, 4)], effective_row_major, bilinear),

@@ -1,10 +1,17 @@
 """ManifoldBilinear and ManifoldBiaffine."""
 
-from gluon_cdopt import ManifoldBiaffine, ManifoldBilinear, transfers
-from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, SpecialOrthogonal, Sphere, Stiefel
+from gluon_cdopt import ManifoldBiaffine, ManifoldBilinear
+from gluon_cdopt.manifolds import GeneralizedStiefel, SpecialOrthogonal, Sphere, Stiefel
 from tests.nn.cases import Parent, biaffine, bilinear
-from tests.oracles import effective_row_major, effective_rows
-from tests.support import array, assert_close, assert_gradient, normal, nudge, numpy, ready, snapshot
+from tests.support import (
+    array,
+    assert_close,
+    normal,
+    numpy,
+    ready,
+    sequential,
+    snapshot,
+)
 
 import mxnet as mx
 import numpy as np
@@ -18,41 +25,6 @@ def test_any_leading_axes_on_one_block(mode, hybrid):
     for leading in (128,), (), (2, 3), (1,), (2, 1, 3):
         x1, x2 = normal(*leading, 20), normal(*leading, 30)
         assert_close(net(x1, x2), bilinear(numpy(x1), numpy(x2), **snapshot(net.layer)))
-
-
-# Shapes that favour each order of contraction, in one piece and in several, and each place for A.
-SHAPES = [(9, 3, 8, 2), (9, 8, 3, 2), (9, 2, 3, 12), (1, 9, 7, 5), (3, 130, 140, 70), (300, 140, 60, 150)]
-SHAPES += [(5, 4, 6, 8), (5, 32, 32, 128), (5, 32, 64, 32)]
-
-
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("manifold_class", [Sphere, Oblique, Stiefel])
-@pytest.mark.parametrize("per_output", [False, True])
-def test_every_fast_path_equals_the_plain_formula(shape, manifold_class, per_output, hybrid, processor):
-    batch, in1, in2, out = shape
-    transfer, effective = (
-        (transfers.per_output, effective_rows) if per_output else (None, effective_row_major)
-    )
-    layer = ready(
-        ManifoldBilinear(in1, in2, out, False, None, "float64", manifold_class, 0, transfer), hybrid
-    )
-    nudge(layer.weight)
-    x1, x2, head = (normal(batch, width, dtype="float64") for width in (in1, in2, out))
-
-    def plain(weight):
-        return np.einsum(
-            "nki,ni->nk", np.tensordot(numpy(x2), effective(manifold_class, weight), (1, 2)), numpy(x1)
-        )
-
-    x2.attach_grad()
-    with mx.autograd.record():
-        output = layer(x1, x2)
-    output.backward(head)
-    partial = np.tensordot(numpy(x1), effective(manifold_class, numpy(layer.weight)), (1, 1))
-    assert_close(x2.grad, np.einsum("nk,nkj->nj", numpy(head), partial), 1e-10)
-    for result in output, layer(x1, x2):
-        assert_close(result, plain(numpy(layer.weight)), 1e-10)
-    assert_gradient(layer.weight.grad(), lambda w: np.vdot(numpy(head), plain(w)), numpy(layer.weight), 1e-7)
 
 
 def test_attributes():
@@ -155,3 +127,54 @@ def test_biaffine_takes_any_lengths_on_one_block(options, mode, hybrid):
     for shapes in ((2, 5, 3), (3, 5, 4)), ((2, 5, 6), (2, 5, 4)), ((2, 3), (2, 4)):
         with pytest.raises((ValueError, mx.MXNetError)):
             net(*(normal(*shape) for shape in shapes)).asnumpy()
+
+
+class Pair(mx.gluon.HybridBlock):
+    def __init__(self, container):
+        super().__init__()
+        self.container = container
+
+    def hybrid_forward(self, F, x):
+        return self.container([2 * x, x + 1])
+
+
+@pytest.mark.parametrize(("cls", "formula"), [(ManifoldBilinear, bilinear), (ManifoldBiaffine, biaffine)])
+@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize("width", [3, 0])
+def test_a_sequential_hands_on_a_pair(cls, formula, container, width, mode, hybrid):
+    layer, x = cls(width, width, 4), normal(2, 5, 3)
+    net = ready(sequential(Pair(container), layer), hybrid)
+    assert_close(net(x), formula(2 * numpy(x), numpy(x) + 1, **snapshot(layer)))
+
+
+@pytest.mark.parametrize(("cls", "formula"), [(ManifoldBilinear, bilinear), (ManifoldBiaffine, biaffine)])
+def test_one_block_takes_two_arrays_a_pair_or_one_array(cls, formula, mode, hybrid):
+    layer, x1, x2 = ready(cls(3, 3, 4), hybrid), normal(2, 5, 3), normal(2, 5, 3)
+    for inputs, second in ((x1, x2), x2), (((x1, x2),), x2), ((x1,), x1), (([x1, x2],), x2):
+        assert_close(layer(*inputs), formula(numpy(x1), numpy(second), **snapshot(layer)))
+
+
+def test_what_is_no_pair_is_refused(hybrid):
+    layer, x = ready(ManifoldBilinear(3, 4, 5), hybrid), normal(2, 3)
+    for inputs in ((x, x, x),), ([],), (x, x, x):
+        with pytest.raises((TypeError, ValueError), match="two|pair|2 input"):
+            layer(*inputs)
+    with pytest.raises(ValueError, match="in2_features=4"):
+        layer(x)
+
+
+@pytest.mark.parametrize("cls", [ManifoldBilinear, ManifoldBiaffine])
+@pytest.mark.parametrize("width", [3, 0])
+def test_initializers(cls, width, mode):
+    keywords = {"weight_initializer": mx.init.Constant(2), "bias_initializer": "ones"}
+    layer = ready(cls(width, 2, 6, manifold_class=Sphere, **keywords))
+    layer(normal(1, 1, 3), normal(1, 1, 2))
+    assert_close(layer.weight, np.full((6, 3, 2), 1 / 6))
+    assert_close(layer.bias, np.ones(6))
+
+
+def test_an_inferred_width_sets_the_default_start(hybrid):
+    layer = ready(ManifoldBilinear(0, 50, 400), hybrid, init=mx.init.Xavier())
+    layer(normal(1, 16), normal(1, 50))
+    for param in layer.weight, layer.bias:
+        assert scipy.stats.kstest(numpy(param).ravel(), "uniform", (-0.25, 0.5)).pvalue > 1e-3

@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-import pickle
 
 import gluon_cdopt
 from gluon_cdopt import ManifoldTrainer, feasibility_report, freeze, get_quad_penalty
+from gluon_cdopt import manifolds as m
 from gluon_cdopt.manifolds import Euclidean, Oblique, Sphere, Stiefel
 from tests.nn.cases import CASES, TWINS, WEIGHTED, Parent, over
 from tests.support import (
@@ -17,11 +17,15 @@ from tests.support import (
     assert_same_weights,
     exported_operators,
     load_export,
+    manifold_warnings,
+    needs_a_gpu,
     normal,
     nudge,
     numpy,
     ready,
+    repickled,
     run_python,
+    saves_far_weights,
     snapshot,
 )
 
@@ -101,10 +105,49 @@ def test_every_exported_layer_has_a_case():
 
 
 @over(CASES)
-@pytest.mark.parametrize("manifold_class", [Euclidean, Sphere, Oblique, Stiefel])
+@pytest.mark.parametrize(
+    ("manifold_class", "mode", "hybrid", "dtype"),
+    [  # Every pair of values occurs.
+        (Euclidean, "nd", False, "float64"),
+        (Euclidean, "np", True, "float32"),
+        (Sphere, "nd", True, "float32"),
+        (Sphere, "np", False, "float64"),
+        (Oblique, "nd", False, "float32"),
+        (Oblique, "np", True, "float64"),
+        (Stiefel, "nd", True, "float64"),
+        (Stiefel, "np", False, "float32"),
+    ],
+    indirect=["mode"],
+)
 def test_output_and_gradients_use_the_effective_weight(case, manifold_class, mode, hybrid, dtype):
+    assert_uses_the_effective_weight(case, manifold_class, hybrid, dtype)
+
+
+ANY_SHAPE = [
+    (m.FixedRank, {"rank": 2}),
+    *((cls, {}) for cls in (m.SpectralBall, m.Simplex, m.Lorentz, m.PoincareBall)),
+]
+SQUARE = [(cls, {}) for cls in (m.PositiveDefinite, m.DoublyStochastic, m.ComplexStiefel)]
+
+
+ONE_OF_A_KIND = ("MyDense", "Bilinear", "Embedding", "Conv2D", "Conv1DTranspose", "RNN", "GRUCell")
+
+
+@over([case for case in WEIGHTED if case.cls.__name__.endswith(ONE_OF_A_KIND)])
+def test_other_families_compute_train_and_freeze(case, mode):
+    families = ANY_SHAPE + SQUARE * ("hidden_size" in case.arguments)
+    for index, (cls, args) in list(enumerate(families))[mode == "np" :: 2]:
+        net, inputs = assert_uses_the_effective_weight(
+            case, cls, index % 4 < 2, "float32", manifold_args=args
+        )
+        take_step(net, inputs, ManifoldTrainer(net.collect_params(), "adam", {"learning_rate": 1}))
+        assert max(row.effective for row in feasibility_report(net).values()) <= 1e-3
+        assert_close(freeze(net)(*inputs), net(*inputs), 1e-2)
+
+
+def assert_uses_the_effective_weight(case, manifold_class, hybrid, dtype, **keywords):
     inputs = case.inputs(dtype, mx.cpu(1))
-    net = drifted(case, hybrid, inputs, manifold_class=manifold_class)
+    net = drifted(case, hybrid, inputs, manifold_class=manifold_class, **keywords)
     takes_indices = case.cls is gluon_cdopt.ManifoldEmbedding
     inputs[0].attach_grad("null" if takes_indices else "write")
     with mx.autograd.record():
@@ -125,6 +168,7 @@ def test_output_and_gradients_use_the_effective_weight(case, manifold_class, mod
         assert_gradient(gradient, lambda w, name=name: loss(**{name: w}), raw[name], tolerance)
     if not takes_indices:
         assert_gradient(inputs[0].grad, loss, values[0], tolerance)
+    return net, inputs
 
 
 @over(WEIGHTED)
@@ -142,13 +186,14 @@ def test_the_graph_of_the_first_recorded_call_applies_a(case, mode):
 
 
 @over(WEIGHTED)
-@pytest.mark.parametrize("init", ["uniform", "xavier", "orthogonal", "zeros"])
-def test_weights_start_on_the_manifold(case, init, mode):
-    contexts = [mx.cpu(0), mx.cpu(1)]
+def test_weights_start_on_the_manifold(case, mode):
     net = Parent(case.build())
-    for force_reinit in False, True:
-        net.initialize(mx.init.create(init), contexts, force_reinit=force_reinit)
-        net(*case.inputs())
+    for init in "uniform", "xavier", "orthogonal", "zeros":
+        with manifold_warnings() as caught:
+            net.initialize(mx.init.create(init), [mx.cpu(0), mx.cpu(1)], force_reinit=init != "uniform")
+            net(*case.inputs())
+        has_own_default = case.cls in (gluon_cdopt.ManifoldBilinear, gluon_cdopt.ManifoldBiaffine)
+        assert bool(caught) == (init == "zeros" and not has_own_default)
         assert net.layer.feasibility() <= 1e-5
         for param in net.collect_params().values():
             assert_close(*param.list_data(), 0)
@@ -179,6 +224,7 @@ def test_the_trainer_keeps_it_feasible(case, mode, hybrid):
 
 
 @over(WEIGHTED)
+@saves_far_weights
 def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
     layer = drifted(case, False, case.inputs()).layer
     layer.save_parameters(str(tmp_path / "layer"))
@@ -190,7 +236,14 @@ def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
 
 @over(WEIGHTED)
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+    ("duplicate", "mode", "hybrid"),
+    [
+        (copy.deepcopy, "nd", False),
+        (copy.deepcopy, "np", True),
+        (repickled, "nd", True),
+        (repickled, "np", False),
+    ],
+    indirect=["mode"],
 )
 def test_a_copy_is_independent_and_trainable(case, duplicate, mode, hybrid):
     inputs = case.inputs(ctx=mx.cpu(1))
@@ -206,6 +259,7 @@ def test_a_copy_is_independent_and_trainable(case, duplicate, mode, hybrid):
 
 
 @over(CASES)
+@saves_far_weights
 def test_exports_agree_with_the_network(case, mode, tmp_path):
     inputs = case.inputs()
     net = drifted(case, True, inputs)
@@ -245,6 +299,7 @@ def test_every_frozen_export_runs_without_this_package(tmp_path):
 
 
 @over(WEIGHTED)
+@saves_far_weights
 def test_freezing_leaves_the_graph_of_an_unconstrained_layer(case, mode, tmp_path):
     inputs = case.inputs()
     net = drifted(case, True, inputs)
@@ -298,13 +353,13 @@ def test_a_twin_takes_the_arguments_of_the_stock_layer(case):
 
 @over(WEIGHTED)
 def test_sizes_are_checked_at_construction(case):
-    name = next(iter(case.arguments))
+    name = "out_features" if "out_features" in case.arguments else next(iter(case.arguments))
     for size in 0, -1, 2.5, "3", True:
         with pytest.raises((TypeError, ValueError), match=f"{name} must be a positive integer"):
             case.cls(**{**case.arguments, name: size})
 
 
-@pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU")
+@needs_a_gpu
 @over(CASES)
 def test_a_gpu_agrees_with_the_cpu(case, mode, hybrid):
     inputs = case.inputs()

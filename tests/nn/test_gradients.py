@@ -8,7 +8,7 @@ from gluon_cdopt import transfers
 from gluon_cdopt.manifolds import Euclidean, Oblique, Sphere, Stiefel
 from tests.manifolds import cases as manifold_cases
 from tests.nn.cases import CASES, Parent, over
-from tests.nn.forms import in_every_form
+from tests.nn.forms import WITH_FORMS, in_every_form
 from tests.support import assert_close, normal, nudge, numpy, ready
 
 import mxnet as mx
@@ -156,45 +156,14 @@ def test_every_manifold(cls, shape, args, penalized):
     check_weights(lambda: Scaling(cls, shape, args, penalized), lambda: [normal(*shape)])
 
 
-def dense(units, width):
-    return lambda cls: gc.ManifoldDense(units, in_units=width, manifold_class=cls), [(5, width)]
-
-
-def conv(channels, in_channels):
-    def build(cls):
-        return gc.ManifoldConv2D(channels, 2, in_channels=in_channels, manifold_class=cls)
-
-    return build, [(2, in_channels, 3, 3)]
-
-
-def bilinear(*sizes, **keywords):
-    shapes = [(2, sizes[0]), (2, sizes[1])]
-    return lambda cls: gc.ManifoldBilinear(*sizes, manifold_class=cls, **keywords), shapes
-
-
-WITH_FORMS = {
-    "wide dense": dense(6, 10),
-    "tall dense": dense(10, 6),
-    "wide convolution": conv(4, 3),
-    "tall convolution": conv(10, 2),
-    "bilinear": bilinear(4, 6, 3),
-    "bilinear with long runs": bilinear(4, 6, 8),
-    "bilinear per output": bilinear(4, 6, 3, weight_var_transfer=transfers.per_output),
-    "reduction": (lambda cls: gc.TensorReduction(3, 4, manifold_class=cls), [(2, 4)]),
-}
-
-
 @pytest.mark.parametrize("name", WITH_FORMS)
 @pytest.mark.parametrize("cls", [Sphere, Oblique, Stiefel])
 def test_every_form(name, cls):
-    build, shapes = WITH_FORMS[name]
-
-    def draw():
-        return [normal(*shape) for shape in shapes]
+    case = WITH_FORMS[name]
 
     def check():
-        check_weights(lambda: build(cls), draw, scans=False)
-        check_inputs(lambda: build(cls), draw)
+        check_weights(lambda: case.build(cls), case.inputs, scans=False)
+        check_inputs(lambda: case.build(cls), case.inputs)
 
     assert len(in_every_form(check)) > 1
 

@@ -17,6 +17,7 @@ from tests.support import (
     assert_close,
     assert_same_weights,
     manifold_warnings,
+    needs_a_gpu,
     normal,
     numpy,
     ready,
@@ -246,7 +247,7 @@ def test_training_takes_nothing_from_the_random_streams():
     assert drawn == (mx.nd.random.uniform().asscalar(), np.random.rand())
 
 
-@pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU")
+@needs_a_gpu
 def test_a_gpu_trains_like_the_cpu():
     nets = network(), network(mx.gpu())
     for net in nets:

@@ -1,19 +1,17 @@
-"""The penalty, the report and freeze."""
+"""The penalty and the feasibility report."""
 
-from gluon_cdopt import InfeasibleWeightError, ManifoldDense, feasibility_report, freeze, get_quad_penalty
+from gluon_cdopt import ManifoldDense, feasibility_report, get_quad_penalty
 from gluon_cdopt.manifolds import Sphere, Stiefel
 from tests.oracles import effective_rows
 from tests.support import (
     array,
     assert_close,
     assert_current_kind,
-    assert_same_weights,
     normal,
     nudge,
     numpy,
     ready,
     sequential,
-    snapshot,
 )
 
 import mxnet as mx
@@ -82,37 +80,42 @@ def test_the_report_measures_the_raw_and_the_effective_weight():
     ]
 
 
-def test_a_net_trains_on_after_freeze_and_leaves_the_copy_alone(mode, hybrid):
-    net, x = ready(stiefel_net(), hybrid), normal(4, 5)
-    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.01})
-    outputs = numpy(net(x))
-    frozen = freeze(net)
-    before = snapshot(frozen)
+class Penalized(nn.HybridBlock):
+    def __init__(self, in_units):
+        super().__init__()
+        self.layer = ManifoldDense(3, in_units=in_units, manifold_class=Stiefel, penalty_param=0.5)
+
+    def hybrid_forward(self, F, x):
+        return self.layer(x), get_quad_penalty(self)
+
+
+@pytest.mark.parametrize("in_units", [5, 0])
+def test_the_penalty_inside_a_block_follows_beta(in_units, mode, hybrid):
+    net, x = ready(Penalized(in_units), hybrid), normal(2, 5)
+    net(x)
+    nudge(net.layer.weight)
+    W = numpy(net.layer.weight)
+    C = W @ W.T - np.eye(3)
+    for beta in 0.5, 0, 2:
+        net.layer.penalty_param = beta
+        with mx.autograd.record():
+            output, penalty = net(x)
+            loss = 0 * output.sum() + penalty
+        loss.backward()
+        assert numpy(penalty).item() == pytest.approx(beta * np.sum(C**2), rel=1e-4)
+        assert_close(net.layer.weight.grad(), 4 * beta * C @ W)
+
+
+def test_a_loss_block_penalizes_a_net_that_it_does_not_hold(mode, hybrid):
+    layer = ready(ManifoldDense(3, in_units=5, manifold_class=Stiefel, penalty_param=1))
+
+    class Regularized(mx.gluon.loss.Loss):
+        def hybrid_forward(self, F, y):
+            return 0 * y.sum() + get_quad_penalty(layer)
+
+    nudge(layer.weight)
+    W, objective = numpy(layer.weight), ready(Regularized(None, 0), hybrid)
     with mx.autograd.record():
-        loss = (net(x) - 1) ** 2
+        loss = objective(layer(normal(2, 5)))
     loss.backward()
-    trainer.step(4)
-    assert not np.allclose(numpy(net(x)), outputs)
-    assert_same_weights(snapshot(frozen), before)
-    assert_close(frozen(x), outputs, 1e-6)
-    assert not feasibility_report(frozen) and feasibility_report(net)
-
-
-# At 2, A lands exactly on the manifold, at the opposite point.
-@pytest.mark.parametrize("scale", [0, 1.3, np.sqrt(3), 2, 50, np.nan])
-def test_freeze_refuses_a_drifted_weight(scale):
-    net = ready(stiefel_net())
-    net(normal(4, 5))
-    net[0].weight.set_data(net[0].weight.data() * scale)
-    before = numpy(net[0].weight)
-    with pytest.raises(InfeasibleWeightError, match="0.weight has drifted.*ManifoldTrainer") as caught:
-        freeze(net)
-    assert caught.value.violation == pytest.approx(abs(scale**2 - 1) * np.sqrt(3), rel=1e-4, nan_ok=True)
-    np.testing.assert_array_equal(numpy(net[0].weight), before)
-
-
-def test_freeze_refuses_an_uninitialized_net():
-    with pytest.raises(ValueError, match=r"call initialize\(\)"):
-        freeze(stiefel_net())
-    with pytest.raises(ValueError, match="run one batch"):
-        freeze(ready(stiefel_net()))
+    assert_close(layer.weight.grad(), 4 * (W @ W.T - np.eye(3)) @ W)

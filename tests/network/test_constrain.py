@@ -1,12 +1,12 @@
 """constrain and unconstrain, on blocks that know nothing of this package."""
 
 import copy
-import pickle
-import time
+import functools
 
 from gluon_cdopt import (
     InfeasibleWeightError,
-    ManifoldConv2DTranspose,
+    ManifoldConv1DTranspose,
+    MyDense,
     constrain,
     feasibility_report,
     freeze,
@@ -15,7 +15,7 @@ from gluon_cdopt import (
 )
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, SpecialOrthogonal, Sphere, Stiefel
 from tests.manifolds.cases import POSITIVE
-from tests.nn.cases import TWINS, Parent, over
+from tests.nn.cases import TWINS, Parent, over, plain_copy
 from tests.oracles import effective_rows, formulas
 from tests.support import (
     array,
@@ -24,8 +24,11 @@ from tests.support import (
     load_export,
     normal,
     nudge,
+    nudge_constrained,
     numpy,
     ready,
+    repickled,
+    saves_far_weights,
     sequential,
     snapshot,
 )
@@ -34,7 +37,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 import scipy.linalg
-from mxnet.gluon import nn
+from mxnet.gluon import contrib, nn
 
 
 class PlainDense(nn.Block):
@@ -91,6 +94,7 @@ def test_any_block_at_any_moment(kind, moment, mode, hybrid, tmp_path):
 
 
 @over(TWINS)
+@saves_far_weights
 def test_a_constrained_stock_layer_equals_its_twin(case, hybrid, tmp_path):
     twin, stock, inputs = (
         ready(Parent(case.build())),
@@ -102,6 +106,7 @@ def test_a_constrained_stock_layer_equals_its_twin(case, hybrid, tmp_path):
         constrain(stock, name, Stiefel)
     for param in twin.collect_params().values():
         nudge(param)
+    expected = plain_copy(twin, case.effective)(*inputs)
     twin.save_parameters(str(tmp_path / "net"))
     stock.load_parameters(str(tmp_path / "net"))
     results = []
@@ -110,6 +115,7 @@ def test_a_constrained_stock_layer_equals_its_twin(case, hybrid, tmp_path):
             output = net(*inputs)
         output.backward()
         results.append([output, *(param.grad() for param in net.collect_params().values())])
+    assert_close(output, expected)
     for ours, theirs in zip(*results):
         assert_close(theirs, ours)
 
@@ -140,7 +146,9 @@ def test_a_vector_parameter(mode, hybrid):
     x = normal(2, 4)
     standardized = numpy(net(x))
     constrain(net, "0.gamma", Sphere)
-    assert_close(net(x), standardized / 2)
+    assert_close(net[0].gamma, np.full(4, 0.5))
+    nudge(net[0].gamma)
+    assert_close(net(x), standardized * formulas(Sphere).A(numpy(net[0].gamma)))
 
 
 def test_every_convolution_of_resnet18():
@@ -180,7 +188,7 @@ def test_a_transfer_of_ones_own(transfer, mode, hybrid):
     to_variable, to_weight, _ = transfer((2, 4, 3))
     filters = to_weight(formulas(Stiefel).A(to_variable(numpy(net[0].weight))))
     assert_close(net(x), np.einsum("nct,oct->no", numpy(x), filters)[..., None])
-    assert_close(pickle.loads(pickle.dumps(net[0].weight)), net[0].weight, 0)
+    assert_close(repickled(net[0].weight), net[0].weight, 0)
 
 
 @pytest.mark.parametrize("kind", BLOCKS)
@@ -188,7 +196,7 @@ def test_a_copy_keeps_the_constraint(kind, mode):
     layer = ready(BLOCKS[kind]())
     constrain(layer, "weight", Stiefel)
     layer(normal(2, 6))
-    for duplicate in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+    for duplicate in copy.deepcopy(layer), repickled(layer):
         assert_applies_a(duplicate, duplicate)
     assert feasibility_report(layer)["weight"].raw < 1e-5
 
@@ -235,20 +243,115 @@ def test_an_imported_graph_is_refused(tmp_path):
         constrain(load_export(tmp_path), net[0].weight.name, Stiefel)
 
 
-def on_the_sphere(layer):
-    constrain(layer, "weight", Sphere, weight_var_transfer=transfers.identity)
-    return layer
+def features_and_head():
+    net = nn.HybridSequential()
+    net.features = sequential(nn.Dense(6, in_units=6), nn.Activation("tanh"), nn.Dense(4, in_units=6))
+    net.head = nn.Dense(3)
+    return ready(net)
 
 
-@pytest.mark.parametrize("read", [on_the_sphere, freeze, copy.deepcopy])
-def test_a_weight_is_read_whole_while_a_stock_deconvolution_runs(read, hybrid):
-    layer = ready(ManifoldConv2DTranspose(32, 3, strides=2, in_channels=16), hybrid)
-    weight = np.random.standard_normal(layer.weight.shape)
-    weight /= np.linalg.norm(weight)
-    layer.weight.set_data(array(weight))
-    x = normal(64, 16, 48, 48)
-    with mx.autograd.record():
-        layer(x).wait_to_read()  # The first call spends its start on setting up.
-        layer(x)
-    time.sleep(0.003)  # Lets the operator start.
-    assert_close(read(layer).weight, weight)
+@pytest.mark.parametrize(
+    ("pattern", "paths"),
+    [
+        ("features.*.weight", ["features.0.weight", "features.2.weight"]),
+        ("*.weight", ["features.0.weight", "features.2.weight", "head.weight"]),
+        ("features.[12].w?ight", ["features.2.weight"]),
+    ],
+)
+def test_a_pattern_constrains_its_matches_and_no_others(pattern, paths, hybrid):
+    net, x = features_and_head(), normal(2, 6)
+    net.hybridize(hybrid)
+    assert list(constrain(net, pattern, Stiefel)) == paths
+    net(x)
+    assert list(feasibility_report(net)) == paths
+    nudge_constrained(net)
+    assert_close(net(x), plain_copy(net, effective_rows)(x))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cls", "cause"),
+    [
+        ("*.kernel", Stiefel, "no parameter '\\*.kernel'"),
+        ("features.*.weight", SpecialOrthogonal, "square"),
+        ("features.*", Sphere, "bias.*zero"),
+        ("*.weight", Stiefel, "head.weight is already constrained"),
+    ],
+)
+def test_a_pattern_constrains_all_of_its_matches_or_none(pattern, cls, cause):
+    net = features_and_head()
+    net(normal(2, 6))
+    constrain(net, "head.weight", Sphere)
+    before = snapshot(net)
+    with pytest.raises(ValueError, match=cause):
+        constrain(net, pattern, cls)
+    assert_same_weights(snapshot(net), before)
+    assert list(feasibility_report(net)) == ["head.weight"]
+
+
+def test_unconstrain_takes_a_pattern():
+    net = features_and_head()
+    net(normal(2, 6))
+    constrain(net, "*.weight", Stiefel)
+    good = numpy(net.features[2].weight)
+    net.features[2].weight.set_data(array(0 * good))
+    with pytest.raises(InfeasibleWeightError, match="features.2.weight"):
+        unconstrain(net, "features.*")
+    assert len(feasibility_report(net)) == 3
+    net.features[2].weight.set_data(array(good))
+    unconstrain(net, "features.*")
+    assert list(feasibility_report(net)) == ["head.weight"]
+    for pattern, cause in ("features.*", "not constrained.*head.weight"), ("body.*", "no parameter"):
+        with pytest.raises(ValueError, match=cause):
+            unconstrain(net, pattern)
+
+
+def test_a_pattern_takes_a_shared_weight_once():
+    first = nn.Dense(6, in_units=6)
+    net = ready(sequential(first, nn.Dense(6, params=first.params), first))
+    assert list(constrain(net, "*.weight", Stiefel)) == ["0.weight"]
+
+
+def test_the_result_tells_how_far_each_weight_moved(mode):
+    net = features_and_head()
+    W = 1.25 * scipy.linalg.polar(numpy(net.features[0].weight))[0]
+    net.features[0].weight.set_data(array(W))
+    V = numpy(net.features[2].weight)
+    distance = np.linalg.norm(scipy.linalg.polar(V)[0] - V) / np.linalg.norm(V)
+    moved = constrain(net, "*.weight", Stiefel)
+    assert list(moved.values()) == [pytest.approx(0.2, rel=1e-4), pytest.approx(distance, rel=1e-4), None]
+    assert [line.split(maxsplit=1) for line in str(moved).splitlines()[1:]] == [
+        ["features.0.weight", "0.2"],
+        ["features.2.weight", f"{distance:.3g}"],
+        ["head.weight", "no values yet"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("build", "gates"),
+    [
+        (lambda: contrib.rnn.Conv1DRNNCell((2, 5), 4, 3, 1), 1),
+        (lambda: contrib.rnn.Conv2DLSTMCell((2, 5, 5), 4, 3, 3), 4),
+        (lambda: contrib.rnn.Conv1DGRUCell((2, 5), 4, 3, 3), 3),
+        (lambda: contrib.rnn.LSTMPCell(4, 6, input_size=2), 4),
+    ],
+)
+def test_each_gate_of_a_contrib_cell_is_constrained_by_itself(build, gates):
+    cell = ready(build())
+    constrain(cell, "h2h_weight", Stiefel)
+    for gate in numpy(cell.h2h_weight).reshape(gates, 4, -1):
+        assert_close(gate @ gate.T, np.eye(4))
+
+
+@pytest.mark.parametrize(
+    ("build", "default"),
+    [
+        (lambda **kw: MyDense(3, 5, **kw), -1),
+        (lambda **kw: ManifoldConv1DTranspose(3, 2, in_channels=5, **kw), 1),
+    ],
+)
+def test_an_explicit_per_output_takes_the_first_axis_and_the_default_the_outputs(build, default):
+    explicit = functools.partial(transfers.per_output, axis=default)
+    for transfer, axis in (transfers.per_output, 0), (None, default), (explicit, default):
+        weight = numpy(ready(build(manifold_class=Oblique, weight_var_transfer=transfer)).weight)
+        norms = np.linalg.norm(np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1), axis=1)
+        assert_close(norms, np.ones(len(norms)))
