@@ -31,10 +31,10 @@ def loss_on(net, count):
     return mx.gluon.loss.SoftmaxCrossEntropyLoss()(scores, mx.nd.array(targets))
 
 
-def share_of_baseline(recurrent, steps=200, batch_size=32):
+def share_of_baseline(recurrent, steps=250, batch_size=32):
     """Trains a read-out and `recurrent`, and measures them on new sequences."""
     net = ready(sequential(recurrent, nn.Dense(SYMBOLS + 1, flatten=False)), True, init=mx.init.Xavier())
-    trainer = ManifoldTrainer(net.collect_params(), "adam", {"learning_rate": 0.03, "beta2": 0.99})
+    trainer = ManifoldTrainer(net.collect_params(), "adam", {"learning_rate": 0.01, "beta2": 0.99})
     for _ in range(steps):
         with mx.autograd.record():
             loss = loss_on(net, batch_size)
@@ -46,7 +46,7 @@ def share_of_baseline(recurrent, steps=200, batch_size=32):
 def orthogonal():
     activation = ModReLU()
     cell = ManifoldRNNCell(96, activation, manifold_class=Stiefel)
-    cell.h2h_weight.lr_mult = activation.bias.lr_mult = 0.01  # They act at every step of the sequence.
+    cell.h2h_weight.lr_mult = activation.bias.lr_mult = 0.02  # They act at every step of the sequence.
     return Unrolled(cell)
 
 
