@@ -28,7 +28,8 @@ lint: $(VENVS)/lint/installed
 
 # NOTEBOOK_FLAGS=--inplace saves the new outputs.
 tutorials: $(VENVS)/tutorials/installed
-	PATH="$(abspath $(<D))/bin:$$PATH" jupyter execute $(NOTEBOOK_FLAGS) tutorials/*.ipynb
+	PYTHONSTARTUP="$(abspath tests/notebook_startup.py)" PATH="$(abspath $(<D))/bin:$$PATH" \
+		jupyter execute $(NOTEBOOK_FLAGS) tutorials/*.ipynb
 
 peers: $(VENVS)/peers/installed
 	$(<D)/bin/pytest --quiet tests/peers/test_*.py

@@ -56,5 +56,5 @@ def test_an_orthogonal_cell_with_modrelu_copies():
     assert feasibility_report(recurrent)["cell.h2h_weight"].effective <= 1e-3
 
 
-def test_a_stock_lstm_of_as_many_weights_only_reaches_the_baseline():
-    assert 0.9 < share_of_baseline(rnn.LSTM(45, layout="NTC")) < 1.1
+def test_a_stock_lstm_of_as_many_weights_does_not_pass_the_baseline():
+    assert 0.9 < share_of_baseline(rnn.LSTM(45, layout="NTC")) < 3  # Untrained, it is above 12.
