@@ -28,32 +28,29 @@ from tqdm import trange
 EPOCHS, BATCH_SIZE, FEATURES = 40, 64, 48
 
 
-class TwoHalves(nn.HybridBlock):
-    """Two halves ``(N, 32)`` to ten scores ``(N, 10)``."""
+class Halves(nn.HybridBlock):
+    """Digits ``(N, 64)`` to a pair ``(N, FEATURES)``: the features of their top and bottom halves."""
 
-    def __init__(self, penalty_param: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
         with self.name_scope():
             self.top = nn.Dense(FEATURES, activation="relu")
             self.bottom = nn.Dense(FEATURES, activation="relu")
             self.dropout = nn.Dropout(0.1)
-            self.join = ManifoldBilinear(
-                FEATURES, FEATURES, 10, manifold_class=Stiefel, penalty_param=penalty_param
-            )
 
-    def hybrid_forward(self, F: ModuleType, top: NDArray, bottom: NDArray) -> NDArray:
-        return self.join(self.dropout(self.top(top)), self.dropout(self.bottom(bottom)))
+    def hybrid_forward(self, F: ModuleType, pixels: NDArray) -> tuple[NDArray, NDArray]:
+        top, bottom = F.split(pixels, 2, axis=1)
+        return self.dropout(self.top(top)), self.dropout(self.bottom(bottom))
 
 
-def load_halves() -> tuple[list[NDArray], list[NDArray]]:
-    """``[top, bottom, labels]`` for training, and for a held-out quarter."""
+def load() -> tuple[list[NDArray], list[NDArray]]:
+    """``[pixels, labels]`` for training, and for a held-out quarter."""
     pixels, labels = load_digits(return_X_y=True)
-    halves = np.hsplit(pixels / 16, 2)
-    parts = train_test_split(*halves, labels, test_size=0.25, stratify=labels, random_state=0)
+    parts = train_test_split(pixels / 16, labels, test_size=0.25, stratify=labels, random_state=0)
     return [mx.nd.array(part) for part in parts[::2]], [mx.nd.array(part) for part in parts[1::2]]
 
 
-def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[Mapping]]:
+def train(net: nn.Block, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[Mapping]]:
     """The loss and the feasibility report after each step."""
     steps = EPOCHS * (len(examples[0]) // BATCH_SIZE)
     schedule = mx.lr_scheduler.CosineScheduler(steps, base_lr=0.01)
@@ -64,9 +61,9 @@ def train(net: TwoHalves, examples: list[NDArray], use_penalty: bool) -> tuple[l
     losses, reports = [], []
     for _ in trange(EPOCHS, desc="Training", unit="epoch"):
         for batch in batches:
-            top, bottom, labels = batch.data
+            pixels, labels = batch.data
             with autograd.record():
-                loss = cross_entropy(net(top, bottom), labels)
+                loss = cross_entropy(net(pixels), labels)
                 total = loss + get_quad_penalty(net) if use_penalty else loss
             total.backward()
             trainer.step(BATCH_SIZE)
@@ -93,24 +90,26 @@ def main() -> None:
     mx.random.seed(0)
     np.random.seed(0)
 
-    training, (top, bottom, labels) = load_halves()
-    net = TwoHalves(penalty_param=1.0 if options.penalty else 0.0)
+    training, (pixels, labels) = load()
+    beta = 1.0 if options.penalty else 0.0
+    net = nn.HybridSequential()
+    net.add(Halves(), ManifoldBilinear(out_features=10, manifold_class=Stiefel, penalty_param=beta))
     net.initialize(mx.init.Xavier())
     net.hybridize()
     save_figure(*train(net, training, options.penalty), options.output / "training.png")
     print(feasibility_report(net))
 
     frozen = freeze(net)
-    scores = frozen(top, bottom)
+    scores = frozen(pixels)
     accuracy = (scores.argmax(axis=1) == labels).mean().asscalar()
     print(f"Held-out accuracy: {accuracy:.1%} of {len(labels)} digits")
-    print(f"Violation of the frozen weight: {net.join.C(frozen.join.weight.data()).norm().asscalar():.1e}")
+    print(f"Violation of the frozen weight: {net[1].C(frozen[1].weight.data()).norm().asscalar():.1e}")
 
     prefix = options.output / "digits"
     frozen.export(str(prefix))
     warnings.filterwarnings("ignore", "Cannot decide type")  # MXNet says so of every graph's inputs.
-    reloaded = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data0", "data1"], f"{prefix}-0000.params")
-    difference = (reloaded(top, bottom) - scores).abs().max().asscalar()
+    reloaded = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data"], f"{prefix}-0000.params")
+    difference = (reloaded(pixels) - scores).abs().max().asscalar()
     print(f"Largest difference between the frozen and the reloaded outputs: {difference:.1e}")
     print(f"Saved training.png, digits-symbol.json and digits-0000.params in {options.output}")
 
