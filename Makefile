@@ -7,8 +7,9 @@ EXTRAS_test = tutorials,onnx,test
 EXTRAS_lint = tutorials,lint
 EXTRAS_tutorials = tutorials,onnx,notebooks
 EXTRAS_peers = tutorials,test,peers
+EXTRAS_lipschitz = tutorials,lipschitz-peers
 
-.PHONY: demo test lint tutorials peers bench scaling robustness
+.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz
 
 $(VENVS)/%/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(@D)
@@ -34,7 +35,7 @@ tutorials: $(VENVS)/tutorials/installed
 peers: $(VENVS)/peers/installed
 	$(<D)/bin/pytest --quiet tests/peers/test_*.py
 
-# BENCH_FLAGS=--help lists the options of the next three.
+# BENCH_FLAGS=--help lists the options of the targets below.
 bench: $(VENVS)/peers/installed
 	$(<D)/bin/python -m benchmarks.speed $(BENCH_FLAGS)
 
@@ -43,3 +44,6 @@ scaling: $(VENVS)/demo/installed
 
 robustness: $(VENVS)/peers/installed
 	$(<D)/bin/python -m benchmarks.robustness $(BENCH_FLAGS)
+
+lipschitz: $(VENVS)/lipschitz/installed
+	$(<D)/bin/python -m benchmarks.lipschitz $(BENCH_FLAGS)

@@ -46,7 +46,8 @@ def convolution_norm(kernel: np.ndarray, groups: int, axes: Sequence[Axis]) -> f
     With each pixel's place within its stride taken for a channel, the stride is one. The Fourier transform
     then leaves one matrix for each frequency, and their singular values are the operator's.
     """
-    phases, transforms = [], []
+    phases: list[np.ndarray] = []
+    transforms: list[np.ndarray] = []
     for axis in axes:
         delays, places = np.divmod(axis.dilation * np.arange(axis.size), axis.stride)
         period = _period(axis) if delays.any() else 1
