@@ -8,6 +8,9 @@ EXTRAS_lint = tutorials,lint
 EXTRAS_tutorials = tutorials,onnx,notebooks
 EXTRAS_peers = tutorials,test,peers
 EXTRAS_lipschitz = tutorials,lipschitz-peers
+EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers
+# With SHARED=all, the checks use one environment between them.
+environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
 .PHONY: demo test lint tutorials peers bench scaling robustness lipschitz
 
@@ -19,20 +22,22 @@ $(VENVS)/%/installed: setup.cfg
 demo: $(VENVS)/demo/installed
 	$(<D)/bin/python tutorials/quickstart.py
 
-test: $(VENVS)/test/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses=auto
+# TESTS names some files or folders instead of all.
+test: $(call environment,test)
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet --numprocesses=auto $(TESTS)
 
-lint: $(VENVS)/lint/installed
+lint: $(call environment,lint)
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/mypy
 
 # NOTEBOOK_FLAGS=--inplace saves the new outputs.
-tutorials: $(VENVS)/tutorials/installed
-	PYTHONSTARTUP="$(abspath tests/notebook_startup.py)" PATH="$(abspath $(<D))/bin:$$PATH" \
-		jupyter execute $(NOTEBOOK_FLAGS) tutorials/*.ipynb
+NOTEBOOK_JOBS ?= 1
+tutorials: $(call environment,tutorials)
+	ls tutorials/*.ipynb | PYTHONSTARTUP="$(abspath tests/notebook_startup.py)" PATH="$(abspath $(<D))/bin:$$PATH" \
+		xargs -n 1 -P $(NOTEBOOK_JOBS) jupyter execute $(NOTEBOOK_FLAGS)
 
-peers: $(VENVS)/peers/installed
+peers: $(call environment,peers)
 	$(<D)/bin/pytest --quiet tests/peers/test_*.py
 
 # BENCH_FLAGS=--help lists the options of the targets below.
