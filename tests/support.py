@@ -120,7 +120,7 @@ def run_python(*arguments):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "ManifoldWarning" not in done.stderr, done.stderr
     return done.stdout
 
 

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from mxnet.gluon import nn
 
-UNCONVERTIBLE = ("Centered", "Conv1D", "RNN", "LSTM", "GRU")
+UNCONVERTIBLE = ("Centered", "ModReLU", "Conv1D", "RNN", "LSTM", "GRU")
 
 
 def convert(net, inputs, folder):

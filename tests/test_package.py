@@ -14,8 +14,36 @@ AFTER_IMPORT = "print(mx.npx.is_np_array(), mx.nd.random.uniform().asscalar(), n
 ANY_ORDER = sys.version_info < (3, 12)
 
 
-def test_mxnet_imports_after_the_package():
-    assert run_python("-c", "import gluon_cdopt, mxnet; print(mxnet.__version__)").strip() == "1.9.1"
+def test_the_package_imports_before_mxnet_and_without_pyplot():
+    program = "import gluon_cdopt, mxnet, sys; print(mxnet.__version__, 'matplotlib.pyplot' in sys.modules)"
+    assert run_python("-c", program).split() == ["1.9.1", "False"]
+
+
+# Prints what stock blocks compute, from the operators of a graph to the last bit of a weight.
+TRAIN_STOCK_BLOCKS = """
+import numpy
+vars(numpy).setdefault("bool", bool)  # MXNet needs this on Python 3.12.
+import mxnet as mx
+from mxnet.gluon import nn, rnn
+for options in {"active": False}, {"static_alloc": True}:
+    mx.random.seed(0)
+    net = nn.HybridSequential()
+    net.add(nn.Embedding(5, 4), nn.Conv1D(3, 2), nn.BatchNorm(), rnn.GRU(3), nn.Dense(2, "tanh"))
+    net.initialize()
+    net.hybridize(**options)
+    trainer = mx.gluon.Trainer(net.collect_params(), "adam")
+    for batch in 2, 40:
+        with mx.autograd.record():
+            loss = net(mx.nd.random.randint(0, 5, (batch, 3)).astype("float32")) ** 2
+        loss.backward()
+        trainer.step(batch)
+    print(net, [(p.name, type(p), p.data().asnumpy().tobytes()) for p in net.collect_params().values()])
+print(net._cached_graph[1].tojson())
+"""
+
+
+def test_importing_changes_nothing_that_stock_blocks_compute():
+    assert run_python("-c", f"import gluon_cdopt{TRAIN_STOCK_BLOCKS}") == run_python("-c", TRAIN_STOCK_BLOCKS)
 
 
 @pytest.mark.skipif(not ANY_ORDER, reason="from Python 3.12 on, MXNet imports only after gluon_cdopt")
@@ -28,7 +56,7 @@ def test_importing_keeps_the_array_mode_and_the_random_streams(set_mode):
 
 def run(*command, cwd):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "ManifoldWarning" not in done.stderr, done.stderr
     return done.stdout
 
 

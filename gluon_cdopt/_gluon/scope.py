@@ -51,7 +51,11 @@ def within(
 
 
 def during(current: Call, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = within(call, current, function, *args, **kwargs)
+    token = call.set(current)  # Not by `within`: every block of every network pays for each call here.
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        call.reset(token)
     for warn in current.doubts.values():
         warn()
     return result
@@ -125,9 +129,8 @@ def _forward(stock: Any, block: Block, /, *args: Any, **kwargs: Any) -> Any:
 def _call(stock: Any, block: Block, *args: Any) -> Any:
     if hasattr(block.forward, "around"):
         return stock(block, *args)
-    return during(
-        Call(block, args), stock, block, *args
-    )  # Its forward was assigned after its class was made.
+    # Its forward was assigned after its class was made.
+    return during(Call(block, args), stock, block, *args)
 
 
 @wraps(RecurrentCell, "unroll")

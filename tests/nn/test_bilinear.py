@@ -157,7 +157,7 @@ def test_one_block_takes_two_arrays_a_pair_or_one_array(cls, formula, mode, hybr
 def test_what_is_no_pair_is_refused(hybrid):
     layer, x = ready(ManifoldBilinear(3, 4, 5), hybrid), normal(2, 3)
     for inputs in ((x, x, x),), ([],), (x, x, x):
-        with pytest.raises((TypeError, ValueError), match="two|pair|2 input"):
+        with pytest.raises((TypeError, ValueError), match="takes 2 MXNet array"):
             layer(*inputs)
     with pytest.raises(ValueError, match="in2_features=4"):
         layer(x)

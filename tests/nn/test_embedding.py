@@ -64,9 +64,7 @@ def test_the_gradient_holds_only_the_rows_that_were_read(table, hybrid):
 
 
 @pytest.mark.parametrize("optimizer", TABLE_OPTIMIZERS)
-def test_every_optimizer_trains_it(table, optimizer, request):
-    if optimizer == "ftrl":
-        request.applymarker(pytest.mark.xfail(reason="its update is dense, and zeroes the unused rows"))
+def test_every_optimizer_trains_it(table, optimizer):
     layer = table()
     trainer = gc.ManifoldTrainer(layer.collect_params(), optimizer, {"learning_rate": 0.3})
     before = numpy(layer.weight)
