@@ -11,7 +11,7 @@ import functools
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import mxnet as mx
 import numpy as np
@@ -66,16 +66,16 @@ def _transposing_pays(x: Tensor, uses: int) -> bool:
     return HAS_AVX512 and uses >= MIN_USES_TO_TRANSPOSE and _on_cpu(x)
 
 
-def _as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """On arrays, run `function` as a graph traced for its keywords: Python then starts one operator."""
 
     @functools.lru_cache(maxsize=256)
-    def traced(count: int, **constants: float) -> mx.nd.CachedOp:
+    def traced(count: int, **constants: Hashable) -> mx.nd.CachedOp:
         # The graph takes its inputs in the order in which `function` first uses them.
         return mx.nd.CachedOp(function(*(mx.sym.var(f"x{i}") for i in range(count)), **constants))
 
     @functools.wraps(function)
-    def run(*tensors: Tensor, **constants: float) -> Tensor:
+    def run(*tensors: Tensor, **constants: Hashable) -> Tensor:
         if isinstance(tensors[0], NDArray):
             return traced(len(tensors), **constants)(*tensors)
         return function(*tensors, **constants)
@@ -150,11 +150,15 @@ def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
 
 def gram(x: Tensor, shape: Shape, of_rows: bool, scale: float = 1.0) -> Tensor:
     """`scale` times ``x @ x.T`` or ``x.T @ x``, over the last two axes."""
-    is_small = math.prod(shape[-2:]) <= SMALL_ARRAY
-    # This operator does half the arithmetic of a product, but slowly when it is small, and two whole ones
-    # in its backward pass. A small gradient gains more from its being one operator.
-    if is_small if needs_gradient(x) else not (is_small or _transposing_pays(x, min(shape[-2:]))):
-        return operators(x).linalg.syrk(x, transpose=not of_rows, alpha=scale)
+    F, is_small = operators(x), math.prod(shape[-2:]) <= SMALL_ARRAY
+    # This operator does half the arithmetic of a product, but slowly on small matrices, and two whole ones
+    # in its backward pass. A tiny array gains more from its being a single operator.
+    is_large_value = not (is_small or needs_gradient(x) or _transposing_pays(x, min(shape[-2:])))
+    if is_large_value or math.prod(shape) <= SMALL_ARRAY // 4:
+        return F.linalg.syrk(x, transpose=not of_rows, alpha=scale)
+    if is_small:  # Transposing the gradient would cost as much as the product that it saves.
+        whole = (F.batch_dot if len(shape) > 2 else F.dot)(x, x, transpose_a=not of_rows, transpose_b=of_rows)
+        return whole if scale == 1 else whole * scale
     half = half_gram(x, shape, of_rows)
     half = half if scale == 1 else half * scale
     return half + swap_last_axes(gradient_only(half), len(shape)) if needs_gradient(x) else half
@@ -163,6 +167,12 @@ def gram(x: Tensor, shape: Shape, of_rows: bool, scale: float = 1.0) -> Tensor:
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """The sum of ``a * b``, with shape ``(1, 1)``."""
     return operators(a).dot(a.reshape((-1,)), b.reshape((-1,))).reshape((1, 1))
+
+
+@as_one_graph
+def products(a: Tensor, b: Tensor) -> Tensor:
+    """The three inner products of `a` and `b`, with shape ``(3, 1)``: ``a a``, ``a b`` and ``b b``."""
+    return operators(a).concat(inner(a, a), inner(a, b), inner(b, b), dim=0)
 
 
 def identity_like(square: Tensor, scale: float = 1.0) -> Tensor:
@@ -207,7 +217,7 @@ def _summed_squares(x: Tensor, length: int) -> Tensor:
     return F.dot(squares, _ones_across(squares, 0), transpose_b=True)
 
 
-@_as_one_graph
+@as_one_graph
 def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
     if not MIN_ROW_FOR_OWN_PRODUCT <= length <= LONGEST_ACCURATE_ROW:
         return _summed_squares(x, length)
@@ -231,7 +241,7 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
 
 
-@_as_one_graph
+@as_one_graph
 def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
     F, start = operators(old), old.reshape((-1, length))

@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from . import _kernels, _reads
-from ._gluon.parameter import ManifoldParameter, is_constrained
+from ._gluon.parameter import ManifoldParameter
 from ._gluon.updater import set_rows
-from ._kernels import inner, norm
+from ._kernels import norm
 from ._reads import Task, as_task
-from .constraint import Constraint
 from .errors import InfeasibleWeightError
 from .manifolds import Manifold
 from .manifolds.base import MAX_CORRECTION
@@ -60,7 +58,7 @@ class Stack(Part):
     def __init__(self, params: list[ManifoldParameter], weight: NDArray) -> None:
         super().__init__(params, weight)
         self.single = self.manifold
-        self.manifold = self.single._batch_of(len(params) * self.constraint.gates, self.single.var_shape)
+        self.manifold = self.constraint.for_stack(len(params))
         self.weight = weight.reshape(self.manifold.var_shape)
 
     def gather(self, keep: bool = False) -> list[NDArray]:
@@ -87,23 +85,6 @@ class Rows(Part):
 
     def scatter(self, variables: list[NDArray]) -> None:
         set_rows(self.weight, self.indices, variables[0])
-
-
-def kinds(params: list[Parameter]) -> dict[Parameter, Hashable]:
-    """Equal values for parameters that can be one `Stack`, and None for those that can be in none."""
-    found: dict[Parameter, Hashable] = {}
-    models: dict[Hashable, list[Constraint]] = {}
-    for param in params:
-        found[param] = None if is_constrained(param) else "unconstrained"
-        if is_constrained(param) and (own := param.constraint).is_reshape and own.working_manifold.any_batch:
-            others = models.setdefault((own.name, own.weight_shape, own.layout), [])
-            equals = (
-                other for other in others if other.same_manifold(own) and other.transfer == own.transfer
-            )
-            found[param] = model = next(equals, own)
-            if model is own:
-                others.append(own)
-    return found
 
 
 @contextlib.contextmanager
@@ -144,7 +125,7 @@ def _advance(manifold: Manifold, old: NDArray, new: NDArray, max_step: float, to
             fits.append(size - 2 * overlap + end <= (max_step**2 - LENGTH_MARGIN) * size)
             return fits[0]
 
-        products = mx.nd.stack(inner(old, old), inner(old, new), inner(new, new))
+        products = _kernels.products(old, new)
         point = yield from _reads.provided(check, products, as_task(manifold.restore(new, tolerance)))
         if fits[0]:
             return point

@@ -140,6 +140,17 @@ class Constraint:
         """The manifold of `count` rows of a row-wise table, or with -1 of any number."""
         return self.working_manifold._batch_of(count, self.weight_shape[1:])
 
+    @property
+    def can_stack(self) -> bool:
+        return self.is_reshape and self.working_manifold.any_batch
+
+    def matches(self, other: Constraint) -> bool:
+        return self.transfer == other.transfer and self.gates == other.gates and self.same_manifold(other)
+
+    def for_stack(self, count: int) -> Manifold:
+        """The manifold of `count` weights whose constraints match this one, which `can_stack`."""
+        return self.working_manifold._batch_of(count * self.gates, self.working_manifold.var_shape)
+
     def variables(self, weight: Tensor) -> list[Tensor]:
         """The working manifold's variable for each gate."""
         blocks = [weight] if self.gates == 1 else operators(weight).split(weight, self.gates, axis=0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import mxnet as mx
@@ -15,7 +14,7 @@ from mxnet.ndarray import NDArray
 from . import _checks, _reads, _stepping
 from ._gluon.local_update import LocalUpdateTrainer
 from ._gluon.parameter import ManifoldParameter, is_constrained
-from ._gluon.updater import Bundle
+from ._gluon.stacks import Bundle
 
 # With a sparse gradient, these move only its rows, unless lazy_update is off.
 ROW_WISE_OPTIMIZERS = (mx.optimizer.SGD, mx.optimizer.Adam, mx.optimizer.AdaGrad)
@@ -103,9 +102,6 @@ class ManifoldTrainer(LocalUpdateTrainer):
             moved = _stepping.repair(unchecked, self._tolerance)
         self._checked_revisions.update((param, param.revision) for param in unchecked)
         return moved
-
-    def _kinds(self, params: list[Parameter]) -> dict[Parameter, Hashable]:
-        return _stepping.kinds(params)
 
     def _unusable(self, bundles: list[Bundle], gradients: list[NDArray]) -> dict[Parameter, str]:
         suspects: dict[Parameter, NDArray] = {}

@@ -41,6 +41,9 @@ class Trace:
     answers: dict[int, list[Description]] | None = None
     questions: list[tuple[int, Symbol]] = dataclasses.field(default_factory=list)
     effective: dict[Any, Symbol] = dataclasses.field(default_factory=dict)
+    # The weights whose A the rehearsal wanted, and the traced A of those that could be stacked.
+    wanted: dict[Parameter, Symbol] = dataclasses.field(default_factory=dict)
+    stacked: dict[Parameter, Symbol] = dataclasses.field(default_factory=dict)
     # Parameters that the graph may depend on, though its root does not hold them.
     outside: dict[str, Parameter] = dataclasses.field(default_factory=dict)
     # Set when A is left out. Such a graph serves to infer shapes, and never runs.
@@ -179,7 +182,7 @@ def _get_graph(stock: Any, block: HybridBlock, *args: Any) -> Any:
         askers, symbols = zip(*rehearsal.questions)
         for asker, description in zip(askers, _describe_all(list(symbols), inputs)):
             answers.setdefault(asker, []).append(description)
-        graph = run(final := Trace(block, inputs, answers))
+        graph = run(final := Trace(block, inputs, answers, wanted=rehearsal.wanted))
     needs_plan = bool(rehearsal.questions or final.outside)
     # An eager block traces only to infer shapes.
     if not final.provisional and (block._active or not needs_plan):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import mxnet as mx
@@ -13,7 +12,8 @@ from mxnet.ndarray import NDArray
 from .._arrays import legacy
 from . import blocks, scope
 from .parameter import is_constrained
-from .updater import Bundle, StackingUpdater, bundled
+from .stacks import Bundle, stackable
+from .updater import StackingUpdater
 
 STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 
@@ -52,10 +52,6 @@ class LocalUpdateTrainer(Trainer):
     def _trainable(self) -> list[Parameter]:
         return [param for param in self._params if param.grad_req != "null"]
 
-    def _kinds(self, params: list[Parameter]) -> dict[Parameter, Hashable]:
-        """Which of `params` may be stacked, as `bundled` takes it."""
-        raise NotImplementedError
-
     def _unusable(self, bundles: list[Bundle], gradients: list[NDArray]) -> dict[Parameter, str]:
         """Why a parameter's gradient must not be used, for each where it must not."""
         raise NotImplementedError
@@ -70,7 +66,7 @@ class LocalUpdateTrainer(Trainer):
     def _bundled(self, params: list[Parameter]) -> list[Bundle]:
         basis = [(p, p._dtype, p._grad_stype, getattr(p, "_constraint", None)) for p in params]
         if basis != self._bundling[0]:
-            self._bundling = basis, bundled(self._kinds(params))
+            self._bundling = basis, list(map(Bundle, stackable(params)))
         return self._bundling[1]
 
     def _optimize(self, bundles: list[Bundle], gradients: list[NDArray], weights: list[NDArray]) -> None:

@@ -1,18 +1,15 @@
-"""Many small parameters as one array, where starting an operator for each costs more than its arithmetic."""
+"""The optimizer's update, of stacks as well as single parameters."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
 from mxnet import optimizer as optimizers
-from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from .._arrays import in_current_mode, legacy
-from .._kernels import MAX_STACK, SMALL_ARRAY
+from .._arrays import in_current_mode
 
 # These treat every entry by itself, and keep nothing between calls but their states and counts.
 ENTRYWISE = (
@@ -24,51 +21,6 @@ ENTRYWISE = (
     optimizers.AdaGrad,
     optimizers.AdaDelta,
 )
-
-
-def _legacy(arrays: list[NDArray]) -> list[NDArray]:
-    return [array.as_nd_ndarray() for array in arrays]  # Per array, `legacy` costs four times as much.
-
-
-class Bundle:
-    """One parameter, or several whose arrays are stacked along a new first axis."""
-
-    def __init__(self, params: list[Parameter]) -> None:
-        self.params, self.is_stack = params, len(params) > 1
-        self.is_sparse = params[0]._grad_stype != "default"
-
-    def _joined(self, arrays: list[NDArray]) -> NDArray:
-        return mx.nd.stack(*_legacy(arrays)) if self.is_stack else legacy(arrays[0])
-
-    def gradient(self, copy: int = 0) -> NDArray:
-        return self._joined([param._grad[copy] for param in self.params])
-
-    def weight(self) -> NDArray:
-        """The first context's values. What is written to a stack counts only after `store`."""
-        return self._joined([param._data[0] for param in self.params])
-
-    def store(self, weight: NDArray) -> None:
-        if self.is_stack:
-            targets = _legacy([param._data[0] for param in self.params])
-            mx.nd.split(weight, len(targets), axis=0, squeeze_axis=True, out=targets)
-
-
-def bundled(kinds: Mapping[Parameter, Hashable]) -> list[Bundle]:
-    """Stacks of the small parameters that agree in shape, dtype and kind. A kind of None stays by itself."""
-    groups: list[list[Parameter]] = []
-    latest: dict[Hashable, list[Parameter]] = {}
-    for param, kind in kinds.items():
-        shape, dtype = param._data[0].shape, param._data[0].dtype
-        size, key = math.prod(shape), (shape, dtype, kind)
-        is_dense = param._stype == param._grad_stype == "default"
-        if kind is None or not (is_dense and shape and 0 < size <= SMALL_ARRAY):
-            groups.append([param])
-        elif key in latest and (len(latest[key]) + 1) * size <= MAX_STACK:
-            latest[key].append(param)
-        else:
-            latest[key] = [param]
-            groups.append(latest[key])
-    return list(map(Bundle, groups))
 
 
 def set_rows(table: NDArray, indices: NDArray, rows: NDArray) -> None:

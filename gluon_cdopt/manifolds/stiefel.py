@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .. import _kernels
-from .._arrays import Constant, Tensor, from_numpy, gradient_only, stop_gradient
+from .._arrays import Constant, Tensor, from_numpy, gradient_only, operators, stop_gradient
 from .._kernels import ELEMENTWISE_COST, OPERATOR_COST, identity_like, inner, times, trained_linear
 from .._reads import Task, provided
 from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
@@ -20,6 +20,8 @@ from .base import MAX_RESTORING_PASSES, Fold, Manifold
 PROBE_COUNT = 16
 # Sixteen probes underestimate the drift by more than this factor once in 10^9.
 PROBE_MARGIN = 4
+# Enough for a capped step, from which the drift may be anything up to 1.
+BLIND_PASSES = 4
 
 
 @functools.lru_cache(maxsize=64)
@@ -27,6 +29,14 @@ def _probes(batch_shape: tuple[int, ...], width: int) -> Constant:
     # A fixed seed: every worker, and a resumed run, must decide alike.
     vectors = np.random.RandomState(0).standard_normal((*batch_shape, PROBE_COUNT, width))
     return Constant(vectors / math.sqrt(PROBE_COUNT))
+
+
+@_kernels.as_one_graph
+def _twice_through_residual(vectors: Tensor, X: Tensor, *, by_rows: bool, is_batch: bool) -> Tensor:
+    product = operators(X).batch_dot if is_batch else operators(X).dot
+    for _ in range(2):
+        vectors = product(product(vectors, X, transpose_b=not by_rows), X, transpose_b=by_rows) - vectors
+    return vectors
 
 
 class Stiefel(GramManifold):
@@ -133,26 +143,39 @@ class Stiefel(GramManifold):
             (image,) = yield [self._probe(X)]
             drift = float(np.linalg.norm(image.reshape(self.members, -1).astype(np.float64), axis=1).max())
             bound = PROBE_MARGIN * drift
+            if bound <= tolerance:
+                return X
             if not drift < 1e12:
                 break
             if drift > 1:  # Bring the largest singular value under sqrt(2), where A contracts.
                 X = X / math.sqrt((1 + math.sqrt(drift)) / 2)
-            for passes in range(MAX_RESTORING_PASSES):
-                if bound <= tolerance:
-                    return X
-                if passes and (bound >= 1 or X.size * self._p > _kernels.MAX_BLIND_PASS):
-                    break
-                X, bound = self.A(X), bound**2
+            # Under 1, each pass squares the bound. It is loose, so costly passes look again in between.
+            needed = math.ceil(math.log2(math.log(tolerance, bound))) if bound < 1 else math.inf
+            is_cheap = self._n >= 4 * self._p or X.size * self._p <= _kernels.MAX_BLIND_PASS
+            passes = int(min(needed, BLIND_PASSES if is_cheap else 1))
+            X = self._repeated_a(X, passes)
+            if passes == needed:
+                return X
         return None
+
+    def _repeated_a(self, X: NDArray, passes: int) -> NDArray:
+        if self._n < 2 * self._p:
+            return functools.reduce(lambda point, _: self.A(point), range(passes), X)
+        # Each pass multiplies by a polynomial in the first Gram matrix, so X is read only twice.
+        part = self._gram(X, -0.5)
+        product = functools.partial(times, shape=part.shape, transposed=True)
+        identity = identity_like(part, 1.5)
+        total = mixer = part + identity
+        for _ in range(passes - 1):
+            part = product(product(part, mixer), mixer)
+            mixer = part + identity
+            total = product(total, mixer)
+        return self._mix(X, total)
 
     def _probe(self, X: NDArray) -> NDArray:
         """Vectors whose norm estimates ``||C(X)^2||_F``, without the Gram matrix."""
-        batch = self.var_shape[:-2]
-        vectors = _probes(batch, self._p).like(X)
-        for _ in range(2):
-            long = times(vectors, X, (*batch, PROBE_COUNT, self._n), transposed=not self._by_rows)
-            vectors = times(long, X, vectors.shape, transposed=self._by_rows) - vectors
-        return vectors
+        vectors = _probes(self.var_shape[:-2], self._p).like(X)
+        return _twice_through_residual(vectors, X, by_rows=self._by_rows, is_batch=len(self.var_shape) > 2)
 
 
 class Grassmann(Stiefel):
