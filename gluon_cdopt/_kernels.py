@@ -67,17 +67,19 @@ def _transposing_pays(x: Tensor, uses: int) -> bool:
 
 
 def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """On arrays, run `function` as a graph traced for its keywords: Python then starts one operator."""
+    """Unless its arrays are large, run `function` as one operator: a graph traced for its keywords."""
 
     @functools.lru_cache(maxsize=256)
-    def traced(count: int, **constants: Hashable) -> mx.nd.CachedOp:
-        # The graph takes its inputs in the order in which `function` first uses them.
-        return mx.nd.CachedOp(function(*(mx.sym.var(f"x{i}") for i in range(count)), **constants))
+    def traced(count: int, **constants: Hashable) -> tuple[mx.nd.CachedOp, list[int]]:
+        graph = function(*(mx.sym.var(str(place)) for place in range(count)), **constants)
+        return mx.nd.CachedOp(graph), list(map(int, graph.list_inputs()))
 
     @functools.wraps(function)
     def run(*tensors: Tensor, **constants: Hashable) -> Tensor:
-        if isinstance(tensors[0], NDArray):
-            return traced(len(tensors), **constants)(*tensors)
+        # A graph copies the inputs that it reshapes.
+        if all(isinstance(x, NDArray) and x.size <= MAX_STACK for x in tensors):
+            graph, places = traced(len(tensors), **constants)
+            return graph(*(tensors[place] for place in places))
         return function(*tensors, **constants)
 
     return run
@@ -205,9 +207,10 @@ def squared_norm(x: Tensor, length: int = 0) -> Tensor:
 
 def squared_norms(x: Tensor, length: int) -> Tensor:
     """The squared norm of each run of `length` entries of `x`, with shape ``(runs, 1)``."""
-    if isinstance(x, NDArray) and x.size == length:
-        return squared_norm(x, length)
-    return _summed_squares(x, length) if needs_gradient(x) else _fixed_squares(x, length=length)
+    if not needs_gradient(x):
+        return _fixed_squares(x, length=length)
+    is_one_run = isinstance(x, NDArray) and x.size == length
+    return squared_norm(x, length) if is_one_run else _summed_squares(x, length)
 
 
 def _summed_squares(x: Tensor, length: int) -> Tensor:
@@ -219,6 +222,8 @@ def _summed_squares(x: Tensor, length: int) -> Tensor:
 
 @as_one_graph
 def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
+    if isinstance(x, NDArray) and x.size == length:
+        return squared_norm(x, length)
     if not MIN_ROW_FOR_OWN_PRODUCT <= length <= LONGEST_ACCURATE_ROW:
         return _summed_squares(x, length)
     rows = x.reshape((-1, 1, length))
@@ -245,12 +250,13 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
 def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
     F, start = operators(old), old.reshape((-1, length))
-    step = new.reshape((-1, length)) - start
+    step = F.elemwise_sub(new.reshape((-1, length)), start)
     sizes, steps = _fixed_squares(start, length=length), _fixed_squares(step, length=length)
     # A run at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
     nothing = steps * 0
     kept = F.maximum(F.where(sizes, steps / (sizes * fraction**2), nothing), 1).rsqrt() + nothing
-    return F.reshape_like(start + F.broadcast_mul(step, kept), old)
+    end = F.elemwise_add(start, F.broadcast_mul(step, kept))
+    return end.reshape(old.shape) if isinstance(old, NDArray) else F.reshape_like(end, old)
 
 
 def norm(x: NDArray) -> float:

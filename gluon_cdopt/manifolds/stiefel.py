@@ -33,9 +33,15 @@ def _probes(batch_shape: tuple[int, ...], width: int) -> Constant:
 
 @_kernels.as_one_graph
 def _twice_through_residual(vectors: Tensor, X: Tensor, *, by_rows: bool, is_batch: bool) -> Tensor:
-    product = operators(X).batch_dot if is_batch else operators(X).dot
+    def product(left: Tensor, transposed: bool) -> Tensor:
+        if is_batch:
+            return operators(X).batch_dot(left, X, transpose_b=transposed)
+        if transposed:  # With X as its data, MKLDNN need not repack it.
+            return _kernels.linear(X, left, PROBE_COUNT).transpose((1, 0))
+        return operators(X).dot(left, X)
+
     for _ in range(2):
-        vectors = product(product(vectors, X, transpose_b=not by_rows), X, transpose_b=by_rows) - vectors
+        vectors = product(product(vectors, not by_rows), by_rows) - vectors
     return vectors
 
 
