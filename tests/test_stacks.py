@@ -1,5 +1,7 @@
 """Small weights that are mapped, and stepped, as one stack behave as they do one by one."""
 
+import json
+
 import gluon_cdopt as gc
 from gluon_cdopt import manifolds, transfers
 from gluon_cdopt._gluon import stacks
@@ -7,7 +9,6 @@ from tests.manifolds.cases import CASES, POSITIVE, over
 from tests.support import (
     assert_close,
     assert_same_weights,
-    exported_operators,
     normal,
     nudge,
     numpy,
@@ -24,15 +25,16 @@ from mxnet.gluon import nn
 
 
 class Reader(nn.HybridBlock):
-    """Its dense layer makes it rehearse, as most networks do; that is where a graph finds its stacks."""
-
     def __init__(self, shape):
         super().__init__()
-        self.dense = gc.ManifoldDense(2, in_units=3, manifold_class=manifolds.Sphere)
         self.a, self.b, self.c = (self.params.get(name, shape=shape) for name in "abc")
 
     def hybrid_forward(self, F, x, a, b, c):
-        return [self.dense(x), a, b, c]
+        return [F.broadcast_mul(weight, x) for weight in (a, b, c)]
+
+
+def operators(net):
+    return [node["op"] for node in json.loads(net._cached_graph[1].tojson())["nodes"]]
 
 
 def outputs_and_gradients(net, x):
@@ -56,19 +58,19 @@ def assert_hybridizing_changes_nothing(net, x):
 
 
 @over([case for case in CASES if case[0].any_batch and case[0] is not manifolds.Euclidean])
-def test_a_graph_maps_a_stack_as_eager_mode_maps_its_members(cls, shape, args, tmp_path):
+def test_a_graph_maps_a_stack_as_eager_mode_maps_its_members(cls, shape, args):
     net = Reader(shape)
     gc.constrain(net, "[abc]", cls, weight_var_transfer=transfers.identity, manifold_args=args)
-    assert_hybridizing_changes_nothing(ready(net), normal(2, 3))
-    assert "stack" in exported_operators(net, tmp_path)
+    assert_hybridizing_changes_nothing(ready(net), normal(*shape))
+    assert "stack" in operators(net)
 
 
 @pytest.mark.parametrize("width", [6, 48])
-def test_a_deep_net_is_one_stack_with_deferred_shapes_too(width, mode, tmp_path):
+def test_a_deep_net_is_one_stack_with_deferred_shapes_too(width, mode):
     net = sequential(*(gc.ManifoldDense(width, "tanh", manifold_class=manifolds.Stiefel) for _ in range(4)))
     x = normal(200, width)
     ready(net, hybrid=True)(x)
-    assert exported_operators(net, tmp_path).count("stack") == 1
+    assert operators(net).count("stack") == 1
     net.hybridize(False)
     assert_hybridizing_changes_nothing(net, x)
 

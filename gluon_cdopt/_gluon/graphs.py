@@ -1,8 +1,8 @@
 """Cached graphs: what is known while one is traced, and keeping them from going stale.
 
 Layers choose their forms by the size of their input, which a symbol does not have. So a graph is traced
-twice: a rehearsal collects the layers' questions, and one inference answers them all. A block then keeps
-one graph for each order of size of its inputs.
+twice: a rehearsal collects the layers' questions, which one inference answers, and the weights that they
+read, which may be stacked. A block then keeps one graph for each order of size of its inputs.
 """
 
 from __future__ import annotations
@@ -94,6 +94,8 @@ def _infer(symbols: list[Symbol], inputs: dict[str, Any], attribute: str) -> lis
 
 
 def _describe_all(symbols: list[Symbol], inputs: dict[str, Any]) -> list[Description]:
+    if not symbols:
+        return []
     unknown = -1 if mx.npx.is_np_shape() else 0
     return [
         Description(shape if shape and unknown not in shape else None, dtype and np.dtype(dtype))
@@ -177,10 +179,10 @@ def _get_graph(stock: Any, block: HybridBlock, *args: Any) -> Any:
 
     final = rehearsal = Trace(block, inputs)
     graph = run(rehearsal)
-    if rehearsal.questions:
+    if rehearsal.questions or len(rehearsal.wanted) > 1:
         answers: dict[int, list[Description]] = {}
-        askers, symbols = zip(*rehearsal.questions)
-        for asker, description in zip(askers, _describe_all(list(symbols), inputs)):
+        symbols = [symbol for _, symbol in rehearsal.questions]
+        for (asker, _), description in zip(rehearsal.questions, _describe_all(symbols, inputs)):
             answers.setdefault(asker, []).append(description)
         graph = run(final := Trace(block, inputs, answers, wanted=rehearsal.wanted))
     needs_plan = bool(rehearsal.questions or final.outside)

@@ -139,8 +139,9 @@ class ManifoldParameter(Parameter):
             trace.provisional = True  # Shape inference cannot pass backward through A.
             return weight
         is_top_level = not graphs.subgraph_name()
+        if trace is not None and trace.answers is None and is_top_level:
+            trace.wanted[self] = weight
         if trace is not None and trace.is_rehearsal:
-            trace.wanted.update({self: weight} if is_top_level else {})
             return weight
         constraint = self.constraint
         try:

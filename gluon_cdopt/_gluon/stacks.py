@@ -45,6 +45,8 @@ def stackable(params: Iterable[Parameter]) -> list[list[Parameter]]:
 
 def effective_weights(trace: Trace) -> dict[Parameter, Symbol]:
     """``A(W)`` of the weights that a graph reads and can stack, from one set of operators for each stack."""
+    if trace.answers is None:
+        return {}
     wanted, trace.wanted = trace.wanted, {}
     for group in stackable(wanted):
         if (count := len(group)) > 1:
