@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import mxnet as mx
+from mxnet.symbol import Symbol
 
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
@@ -101,7 +102,11 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
 
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) == 1:  # What a Sequential hands on: a pair, or one array for both sides.
-            inputs = tuple(inputs[0]) if isinstance(inputs[0], (list, tuple)) else inputs * 2
+            (x,) = inputs
+            is_split = (
+                isinstance(x, Symbol) and len(x.list_outputs()) > 1
+            )  # One symbol, for a list of arrays.
+            inputs = tuple(x) if is_split or isinstance(x, (list, tuple)) else (x, x)
         return super().forward(*inputs)
 
     def _describe(self) -> str:
