@@ -1,4 +1,4 @@
-"""The parts of the Gluon workloads that run without gluon_cdopt, and a job that shows what its import costs."""
+"""The parts of the Gluon workloads that run without gluon_cdopt, and what importing it costs them."""
 
 from __future__ import annotations
 

@@ -46,6 +46,8 @@ MAX_STACK = 2**18
 MAX_BLIND_CAP = 2**15
 # Entries of a bilinear form's intermediate that one input row may hold; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
+# Sorting by convolutions pays for whole blocks of MKLDNN's layout, until their arithmetic outweighs it.
+CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE = 16, 128, 2**18
 # What the cost models assume when a symbol's batch size cannot be inferred.
 TYPICAL_ROWS = 128
 _guards = itertools.count()

@@ -15,10 +15,8 @@ from mxnet.symbol import Symbol
 from .. import _checks
 from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, legacy, operators
 from .._gluon.graphs import describe
+from .._kernels import CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE
 from ..nn._inputs import check_input
-
-# Sorting by convolutions pays for whole blocks of MKLDNN's layout, until their arithmetic outweighs it.
-CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE = 16, 128, 2**18
 
 
 def in_runs(x: Tensor, axis: int, length: int) -> Tensor:
