@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from mxnet.gluon import Block
+import numpy as np
+from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from . import deconvolution
@@ -23,6 +24,12 @@ def children(block: Block) -> dict[str, Block]:
     return block._children
 
 
+def copies(param: Parameter) -> list[np.ndarray]:
+    """The raw values on each context."""
+    deconvolution.wait_until_readable()
+    return [array.asnumpy() for array in param._data]
+
+
 def has_hooks(block: Block) -> bool:
     return bool(block._forward_hooks or block._forward_pre_hooks)
 
@@ -37,7 +44,8 @@ def overrides(block: Block, base: type) -> list[str]:
 
     def takes_part(name: str) -> bool:
         is_helper = name.startswith("_") and not name.endswith("__") and name != "_alias"
-        return name in _RUNS_A_BLOCK or (is_helper and callable(getattr(base, name, None)))
+        member = getattr(base, name, None)
+        return name in _RUNS_A_BLOCK or (is_helper and (callable(member) or isinstance(member, property)))
 
     own = [name for name, value in vars(block).items() if not isinstance(value, deconvolution._SafeForward)]
     inherited = [name for cls in type(block).__mro__ if cls not in base.__mro__ for name in vars(cls)]

@@ -17,7 +17,7 @@ from .._arrays import from_numpy, in_current_mode
 from .._checks import Shape
 from .._gluon import blocks, deconvolution, layers
 from .._gluon.layers import setting
-from .._gluon.parameter import is_constrained, stored
+from .._gluon.parameter import is_constrained
 from ..nn import conv
 from ..nn.basic import CenteredLayer, HalfFourier, MyDense
 from ..nn.dense import ManifoldDense
@@ -41,17 +41,18 @@ class _NoBound(Exception):
     """Why a rule cannot vouch for its layer."""
 
 
-def _finite(values: NDArray) -> np.ndarray:
-    deconvolution.wait_until_readable()
-    result = values.asnumpy().astype(np.float64)
+def _finite(values: Any) -> np.ndarray:
+    result = _checks.real_array("weights", values)
     if not np.isfinite(result).all():
         raise _NoBound("its weights hold NaN or infinity")
     return result
 
 
 def _effective(param: Parameter) -> np.ndarray:
-    deconvolution.wait_until_readable()
-    return _finite(param.effective(param.raw()) if is_constrained(param) else stored(param))
+    first, *others = map(_finite, layers.copies(param))
+    if not all(np.array_equal(first, other) for other in others):
+        raise _NoBound(f"the copies of {param.name} on {param.list_ctx()} differ")
+    return _finite(param.effective(param.raw())) if is_constrained(param) else first
 
 
 def _dense(layer: Any, *_: Shape) -> float:
@@ -64,7 +65,8 @@ def _convolution(layer: Any, inputs: Shape, outputs: Shape) -> float:
         raise _NoBound(f"its layout {options['layout']} does not have the channels first")
     if isinstance(layer, deconvolution.TRANSPOSED_CONVOLUTIONS):
         inputs, outputs = outputs, inputs  # It is the adjoint of that convolution.
-    kernel = _finite(layer._current_kernel()) if is_ours else _effective(layer.weight)
+    weights = list(map(_effective, layer._weights if is_ours else [layer.weight]))
+    kernel = _finite(layer._current_kernel()) if is_ours else weights[0]
     wraps = map(bool, layer._wrapping if is_ours else [0] * len(inputs))
     settings = (options[key] for key in ("kernel", "stride", "pad", "dilate"))
     axes = list(map(Axis, inputs[2:], outputs[2:], *settings, wraps))
@@ -84,7 +86,7 @@ def _pooling(layer: Any, inputs: Shape, outputs: Shape) -> float:
 
 def _batch_norm(layer: Any, *_: Shape) -> float:
     options = blocks.operator_options(layer)
-    variances = _effective(layer.running_var) + options["eps"]
+    variances = _finite(layers.copies(layer.running_var)) + options["eps"]  # Each context keeps its own.
     if variances.min() <= 0:
         raise _NoBound("a running variance plus epsilon is not positive")
     gains = 1 if options["fix_gamma"] else np.abs(_effective(layer.gamma))
@@ -147,6 +149,11 @@ def _states_constant(block: Block) -> bool:
     return STATED in vars(block) or (stater is not None and not layers.overrides(block, stater))
 
 
+def _act(block: Block) -> Any:
+    """The activation that a dense or convolutional layer applies to its own output, or None."""
+    return block.act if isinstance(block, (nn.Dense, blocks.Convolution, OrthogonalConv2D)) else None
+
+
 def _known_class(block: Block, path: str) -> type:
     """The class whose rule holds for `block`."""
     known = next((cls for cls in type(block).__mro__ if cls in _RULES or cls in _CHAINS), None)
@@ -156,7 +163,7 @@ def _known_class(block: Block, path: str) -> type:
         cause = f"it replaces {' and '.join(replaced)} of {known.__name__}"
     elif layers.has_hooks(block):
         cause = "it has a forward hook, which may change its arrays"
-    elif not isinstance(getattr(block, "act", None), (type(None), *_ACTIVATIONS)):
+    elif not isinstance(_act(block), (type(None), *_ACTIVATIONS)):
         cause = "its act is not one of the known activations"
     else:
         return known
@@ -209,7 +216,7 @@ def _bound(block: Block, path: str, x: NDArray) -> tuple[float, NDArray]:
             bound = float(_RULES[known](block, x.shape, y.shape))
         except _NoBound as cause:
             raise ValueError(f"cannot vouch for {_naming(block, path)}: {cause}") from None
-        if getattr(block, "act", None) is not None:
+        if _act(block) is not None:
             bound *= _bound(block.act, f"{path}.act", y)[0]
     if layers.has_graph(block):
         _require_current_graph(block, path, x, y)

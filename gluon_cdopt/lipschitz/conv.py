@@ -126,6 +126,10 @@ class OrthogonalConv2D(ConstrainedLayer):
             raise ValueError(f"padding_mode must be 'zeros' or 'circular', got {padding_mode!r}")
         if layout != "NCHW":
             raise ValueError(f"layout must be 'NCHW', got {layout!r}")
+        if not (activation is None or isinstance(activation, str)):
+            raise TypeError(
+                f"activation must be a name, or None and then a layer of its own; got {activation!r}"
+            )
         channels, groups = _checks.size("channels", channels), _checks.size("groups", groups)
         in_channels = _checks.size("in_channels", in_channels, minimum=0)
         if channels % groups or in_channels % groups:

@@ -103,6 +103,8 @@ class MarginLoss(SoftmaxCrossEntropyLoss):
     def hybrid_forward(
         self, F: ModuleType, logits: Tensor, label: Tensor, sample_weight: Tensor | None = None
     ) -> Tensor:
+        if not hasattr(label, "as_nd_ndarray"):
+            raise TypeError(f"{self.name} takes its labels as an MXNet array, got {type(label).__name__}")
         logits_shape, label_shape = check_input(self, logits), check_input(self, label)
         if logits_shape is not None and label_shape is not None:
             _check_shapes(logits_shape, label_shape)

@@ -146,6 +146,22 @@ def test_an_orthogonal_network_stays_at_one_through_hard_training(mode):
     assert 0.99 < values.min() <= values.max() <= lipschitz_bound(net, (1, 4, 4, 4)) < 1.001
 
 
+def test_it_holds_on_every_context():
+    contexts = [mx.cpu(0), mx.cpu(1)]
+    net = ready(sequential(nn.BatchNorm(in_channels=2, epsilon=1e-9), OrthogonalConv2D(2, 1)), ctx=contexts)
+    net[0].running_var.data(contexts[1])[:] = 0.25
+    assert lipschitz_bound(net, (1, 2, 3, 3)) == pytest.approx(2, rel=1e-4)
+    net[1].mixing_weight.data(contexts[1])[:] = 3
+    with pytest.raises(ValueError, match=r"net\[1\].*copies"):
+        lipschitz_bound(net, (1, 2, 3, 3))
+
+
+def test_an_act_that_the_layer_never_applies_does_not_count():
+    layer = nn.Flatten()
+    layer.act = nn.Activation("sigmoid")
+    assert lipschitz_bound(layer, (1, 4)) == 1
+
+
 def test_it_changes_neither_statistics_nor_the_random_stream():
     net = ready(sequential(nn.BatchNorm(in_channels=3), nn.Dropout(0.5)))
     mx.random.seed(1)
@@ -237,7 +253,8 @@ UNPROVABLE = {
 )
 def test_a_block_that_it_cannot_vouch_for_is_named(cause, make):
     block = make()
-    net = ready(sequential(nn.Flatten(), sequential(block)))
+    net = sequential(nn.Flatten(), sequential(block))
+    net.initialize()
     with pytest.raises(TypeError, match=rf"net\[1\]\[0\] \({type(block).__name__} {block.name}\).*{cause}"):
         lipschitz_bound(net, (1, 4))
 

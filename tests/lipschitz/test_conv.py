@@ -233,6 +233,7 @@ def test_a_frozen_network_runs_in_onnx(padding_mode, mode, tmp_path, monkeypatch
         ({"kernel_size": (3, 3, 3)}, ValueError, "kernel_size must"),
         ({"channels": 0}, ValueError, "channels must"),
         ({"groups": 3}, ValueError, "groups=3 must divide"),
+        ({"activation": np.tanh}, TypeError, "activation must be a name"),
         ({"layout": "NHWC"}, ValueError, "layout"),
     ],
     ids=str,

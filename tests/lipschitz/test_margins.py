@@ -45,6 +45,8 @@ def test_the_loss_refuses_bad_arguments(hybrid):
         MarginLoss(-1, 1)
     with pytest.raises(ValueError, match="temperature"):
         MarginLoss(1, 0)
+    with pytest.raises(TypeError, match="labels as an MXNet array"):
+        MarginLoss(1, 1)(normal(2, 3), [0, 1])
     with pytest.raises(ValueError, match=r"class indices of shape \(3,\)"):
         ready(MarginLoss(1, 1), hybrid)(normal(3, 3), array(np.eye(3)))
 
