@@ -121,7 +121,7 @@ def formulas(manifold_class, B=None, e_vec=None, min_eigenvalue=1e-6, rank=None,
         "SpectralBall": Formulas(lambda X: _positive(_singular_values(X)[..., ::-1] - radius), lambda X: X),
         "Simplex": Formulas(
             lambda X: np.concatenate([_positive(-X), X.sum(-1, keepdims=True) - 1], axis=-1),
-            lambda X: X / X.sum(-1, keepdims=True),
+            lambda X: 2 * X / (1 + X.sum(-1, keepdims=True) ** 2),
         ),
         "DoublyStochastic": _doubly_stochastic(),
         "Lorentz": _lorentz(curvature),

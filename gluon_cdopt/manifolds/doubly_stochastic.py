@@ -12,7 +12,7 @@ from .._reads import Task
 from ._inequality import project_outsiders
 from ._matrix import joined, matrix_shape, transposed
 from .base import DegeneratePoint, Manifold
-from .simplex import holds_probabilities
+from .simplex import holds_probabilities, shares
 
 MAX_NEWTON_STEPS = 200
 
@@ -56,8 +56,7 @@ class DoublyStochastic(Manifold):
         return np.reshape([_nearest(block) for block in values.reshape(-1, *values.shape[-2:])], values.shape)
 
     def start_from(self, drawn: NDArray) -> NDArray:
-        sizes = drawn.abs() + 1e-30
-        return self.project(sizes / sizes.sum(axis=-1, keepdims=True))
+        return self.project(shares(drawn))
 
     def restore(self, X: NDArray, tolerance: float) -> Task:
         def contains(blocks: np.ndarray) -> np.ndarray:

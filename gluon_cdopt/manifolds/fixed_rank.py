@@ -64,6 +64,9 @@ class FixedRank(Manifold):
         kept = slice(self.rank)
         return (left[..., kept] * singular_values[..., None, kept]) @ right[..., kept, :]
 
+    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+        return new  # A is valid at any distance.
+
     def restore(self, X: NDArray, tolerance: float) -> Task:
         return project_outsiders(self, X, tolerance, self._contains)
 

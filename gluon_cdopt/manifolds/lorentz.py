@@ -17,6 +17,7 @@ class Lorentz(HyperbolicSpace):
 
     `A` and `project` recompute ``x0`` from the other entries, which is exact at any distance. `C` is
     the relative error of ``x0``, since the equation itself has no correct digit far out in float32.
+    `ManifoldTrainer` reads the length of the optimizer's step as a geodesic distance.
 
     Parameters
     ----------
@@ -57,12 +58,13 @@ class Lorentz(HyperbolicSpace):
     def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """Cut the outward and the sideways part of each row's step to a geodesic ``2 * fraction`` radii.
 
-        Far out, a sideways unit is far longer than an outward one, and must not hold the other back.
+        Each part is first read as a geodesic length. Far out, an outward unit of the coordinates is next to
+        no distance, and rows would stall at any learning rate that suits the sideways part.
         """
-        (height, start), limit = self._lifted(old), 2 * fraction
+        (height, start), limit = self._lifted(old), 2 * fraction * self._radius
         step = new.slice_axis(axis=-1, begin=1, end=None) - start
         outward = start * ((start * step).sum(axis=-1, keepdims=True) / (row_squares(start) + TINY))
-        end = start + shortened(outward, limit * height) + shortened(step - outward, limit * self._radius)
+        end = start + shortened(outward, limit) * (height / self._radius) + shortened(step - outward, limit)
         return self.A(operators(old).concat(height, end, dim=-1))
 
     def restore(self, X: NDArray, tolerance: float) -> Task:

@@ -21,10 +21,10 @@ def nearest_probabilities(values: np.ndarray) -> np.ndarray:
 
 
 class Simplex(Manifold):
-    """Rows that are nonnegative and sum to one. `A` divides each row by its sum, so zeros stay zeros.
+    """Rows that are nonnegative and sum to one.
 
-    `C` holds each row's negative part, then its sum less one. A drawn weight starts at its
-    absolute values over their sum.
+    `A` multiplies a row with sum `s` by ``2 / (1 + s^2)``, so zeros stay zeros. `C` holds each row's
+    negative part, then its sum less one. A drawn weight starts at its absolute values over their sum.
 
     Parameters
     ----------
@@ -43,7 +43,8 @@ class Simplex(Manifold):
     has_inequalities = True
 
     def A(self, X: Tensor) -> Tensor:
-        return operators(X).broadcast_div(X, X.sum(axis=-1, keepdims=True))
+        # Dividing by the sum has a pole, into which a solver would run.
+        return operators(X).broadcast_mul(X, 2 / (1 + X.sum(axis=-1, keepdims=True).square()))
 
     def C(self, X: Tensor) -> Tensor:
         F = operators(X)
@@ -53,7 +54,7 @@ class Simplex(Manifold):
         return nearest_probabilities(values)
 
     def start_from(self, drawn: NDArray) -> NDArray:
-        return self.project(self.A(drawn.abs() + 1e-30))
+        return self.project(shares(drawn))
 
     def restore(self, X: NDArray, tolerance: float) -> Task:
         return project_outsiders(self, X, tolerance, holds_probabilities)
@@ -63,3 +64,9 @@ def holds_probabilities(values: np.ndarray) -> np.ndarray:
     """Whether each row is nonnegative, and sums to one as nearly as rounding allows."""
     error = np.abs(values.sum(axis=-1, dtype=np.float64) - 1)
     return (values >= 0).all(axis=-1) & (error <= max(np.finfo(values.dtype).eps, 1e-12))
+
+
+def shares(drawn: NDArray) -> NDArray:
+    """Each row's absolute values over their sum; equal shares for a row of zeros."""
+    sizes = drawn.abs() + 1e-30
+    return sizes / sizes.sum(axis=-1, keepdims=True)

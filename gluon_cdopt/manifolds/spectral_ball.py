@@ -10,11 +10,15 @@ from mxnet.ndarray import NDArray
 
 from .. import _checks
 from .._arrays import Tensor, from_numpy, operators
-from .._kernels import gram, matmul
+from .._kernels import matmul
 from .._reads import Task
-from ._inequality import decomposable, is_definite
+from ._inequality import decomposable
 from ._matrix import matrix_shape, transposed
+from ._spectral_norm import clipped
 from .base import Manifold
+
+# Up to this many singular values, a decomposition costs less than the rest of a step.
+MAX_CHEAP_SIZE = 64
 
 
 class SpectralBall(Manifold):
@@ -63,22 +67,22 @@ class SpectralBall(Manifold):
         return new  # The set is convex and bounded, so a step of any length has a good projection.
 
     def restore(self, X: NDArray, tolerance: float) -> Task:
-        (grams,) = yield [gram(X, self.var_shape, self._is_wide)]
-        grams = grams.reshape(-1, *grams.shape[-2:])
-        # Power iterations would miss one singular value that rises out of the many that rest on the radius.
-        slack = tolerance / (2 * math.sqrt(grams.size / grams.shape[-1] / self.members))
-        if not np.isfinite(grams).all() or slack < 8 * np.finfo(grams.dtype).eps * self.radius:
+        (values,) = yield [X]
+        blocks = values.reshape(-1, *self.var_shape[-2:])
+        blocks, size = blocks if self._is_wide else transposed(blocks), min(self.var_shape[-2:])
+        rounding = 8 * float(np.finfo(values.dtype).eps) * self.radius
+        margin = min(tolerance, self.radius / 100)
+        limit = self.radius + margin / math.sqrt(size * len(blocks) / self.members) - rounding
+        # Clipping a large matrix a little inside the radius spares the next small steps a decomposition.
+        target = self.radius - (0.8 * margin if size > MAX_CHEAP_SIZE else 0)
+        if limit < target + rounding:
             return None
-        room = -grams
-        np.einsum("bii->bi", room)[:] += (self.radius + slack) ** 2
-        outside = ~is_definite(room)
-        if not outside.any():
-            return X
-        squares, vectors = np.linalg.eigh(grams[outside])
-        if squares.max() > 4 * self.radius**2:  # The Gram matrix has lost the digits that clipping needs.
-            return None
-        excess = np.zeros_like(grams)
-        shares = 1 - self.radius / np.sqrt(np.maximum(squares, self.radius**2))
-        excess[outside] = (vectors * shares[:, None, :]) @ transposed(vectors)
-        mixer = from_numpy(excess.reshape(*X.shape[:-2], *grams.shape[-2:]), ctx=X.context)
-        return X - (matmul(mixer, X) if self._is_wide else matmul(X, mixer))
+        point = X
+        for block in blocks:
+            with np.errstate(over="ignore", invalid="ignore"):
+                inside = clipped(block, limit, target)
+            if inside is None:
+                return None
+            if inside is not block:
+                block[:], point = inside, None
+        return from_numpy(values, ctx=X.context) if point is None else point

@@ -75,6 +75,8 @@ class GeneralizedStiefel(_Weighted):
 class Hyperbolic(_Weighted):
     """``C(X) = X'BX - I`` for an indefinite `B`, and ``A(X) = X (I - C / 2)``.
 
+    It constrains a whole matrix, and admits both sheets. For a table of hyperbolic points, use `Lorentz`.
+
     Parameters
     ----------
     var_shape : tuple of int

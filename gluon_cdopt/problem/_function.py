@@ -26,6 +26,13 @@ def length(x: np.ndarray) -> float:
     return float(np.linalg.norm(x))
 
 
+def _excess(manifold: Manifold, X: np.ndarray) -> np.ndarray:
+    """``X - project(X)``. The closed form spares the checks of `project`, which cost far more than it."""
+    owner = next(c for c in type(manifold).__mro__ if {"project", "closed_form_projection"} & vars(c).keys())
+    nearest = manifold.closed_form_projection(X) if "closed_form_projection" in vars(owner) else None
+    return X - (manifold.project(X) if nearest is None else nearest)
+
+
 @dataclass
 class FlatFunction:
     manifolds: list[Manifold]
@@ -54,27 +61,30 @@ class FlatFunction:
 
     def drift(self, x: np.ndarray) -> float:
         """``||C||`` of the equalities. A set with inequalities has any scale, so its share is relative."""
-        shares = (
-            m.C(X) / max(1, length(m.project(X))) if m.has_inequalities else m.C(X) for m, X in self.parts(x)
-        )
+        shares = []
+        for m, X in self.parts(x):
+            share = _excess(m, X) if m.has_inequalities else m.C(X)
+            shares.append(share / max(1, length(X - share)) if m.has_inequalities else share)
         return length(flatten(shares))
 
     def excess(self, x: np.ndarray) -> np.ndarray:
         """``x - project(x)`` in the sets with inequalities, and zero elsewhere."""
-        return flatten(X - m.project(X) if m.has_inequalities else 0 * X for m, X in self.parts(x))
+        return flatten(_excess(m, X) if m.has_inequalities else 0 * X for m, X in self.parts(x))
 
     def penalty(self, x: np.ndarray, shift: np.ndarray) -> tuple[float, np.ndarray]:
         """Half of ``||C(x)||^2``, or with inequalities of ``||excess(x + shift)||^2``, and its gradient."""
         excess = self.excess(x + shift)
         value, gradients = excess @ excess / 2, []
         for m, part in self.parts(x):
+            if m.has_inequalities:
+                gradients.append(np.zeros_like(part))
+                continue
             X = from_numpy(part)
             X.attach_grad()
-            if not m.has_inequalities:
-                with mx.autograd.record():
-                    residual = m.C(X)
-                residual.backward(residual.detach())
-                value += length(residual.asnumpy()) ** 2 / 2
+            with mx.autograd.record():
+                residual = m.C(X)
+            residual.backward(residual.detach())
+            value += length(residual.asnumpy()) ** 2 / 2
             gradients.append(X.grad.asnumpy())
         return value, flatten(gradients) + excess
 

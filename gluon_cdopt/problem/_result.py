@@ -18,6 +18,7 @@ class Ending(enum.Enum):
     STATIONARY = 0, "Converged to a stationary point."
     BUDGET = 1, "Ran out of iterations or evaluations. Raise maxiter or maxfun."
     STALLED = 2, "Stopped at a point that is not stationary. Tighten the tolerances, or check the gradient."
+    UNBOUNDED = 3, "The point grew without bound. The objective may have no minimum on this set."
     CALLBACK = 99, "The callback raised StopIteration."
     STRAYED = -1, "The solver left the manifold: beta={:.3g} is too small, or the objective is unbounded."
 

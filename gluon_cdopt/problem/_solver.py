@@ -27,12 +27,16 @@ DEFAULT_OPTIONS: dict[str, dict[str, float]] = {
     "trust-constr": {"gtol": 1e-7, "maxiter": 5000},
     "trust-exact": {"gtol": 1e-7},
 }
+# A problem of few unknowns can afford a long memory, and going on until rounding hides all progress.
+THOROUGH_OPTIONS: dict[str, dict[str, float]] = {"l-bfgs-b": {"ftol": 0, "gtol": 1e-10, "maxcor": 30}}
+MAX_THOROUGH_SIZE = 500
 USES_HESSIAN_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 
 MAX_RUNS = 60
 MAX_STRAYS = 12
 BETA_GROWTH = 4
 MAX_DRIFT = 1.0  # Beyond this ||C||, A no longer contracts.
+MAX_GROWTH = 1e12  # A point this many times the size of the start is on its way to infinity.
 STATIONARY = 1e-5
 SETTLED = 1e-9  # The change of the shift, relative to the point, at which the multipliers are known.
 
@@ -54,7 +58,9 @@ class Solver:
     ) -> None:
         self.function, self.method, self.callback = function, method, callback
         given = {name: value for name, value in options.items() if value is not None}
-        self.options = {"maxiter": 20_000, **DEFAULT_OPTIONS[method], **given}
+        is_small = sum(math.prod(m.var_shape) for m in function.manifolds) <= MAX_THOROUGH_SIZE
+        thorough = THOROUGH_OPTIONS.get(method, {}) if is_small else {}
+        self.options = {"maxiter": 20_000, **DEFAULT_OPTIONS[method], **thorough, **given}
         self.is_loose = any(given.get(name, 0) > 1e-7 for name in ("gtol", "xtol"))
         self.is_loose |= given.get("ftol", 0) > 1e-14
         self.threshold = max(STATIONARY, min(100 * given.get("gtol", 0), 1e-3))
@@ -66,6 +72,7 @@ class Solver:
         function = self.function
         best = start = Candidate.at(function, x)
         self.scale, self.beta = start.scale, fixed_beta or start.scale
+        self.horizon = MAX_GROWTH * max(1, length(x))
         self.shift, last_gap, strays = np.zeros_like(x), math.inf, 0
         for _ in range(MAX_RUNS):
             x, ending = self._run(x)
@@ -75,7 +82,7 @@ class Solver:
             # Rounding can put a converged point a little above an earlier one.
             if improved or (stationary and end.value <= best.value + self.threshold * end.scale):
                 best = end
-            if ending in (Ending.BUDGET, Ending.CALLBACK):
+            if ending in (Ending.BUDGET, Ending.CALLBACK, Ending.UNBOUNDED):
                 break
             gap = length(shift - self.shift)
             stalled = gap > last_gap / 4
@@ -147,3 +154,5 @@ class Solver:
                 self.callback(self.function.shaped(self.function.each("A", x)))
         except StopIteration:
             raise _Interrupted(Ending.CALLBACK) from None
+        if length(x) > self.horizon:
+            raise _Interrupted(Ending.UNBOUNDED)

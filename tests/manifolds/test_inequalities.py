@@ -9,6 +9,7 @@ from tests.support import array, assert_close, normal, numpy
 import mxnet as mx
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
 
 BOUNDED = [case for case in CASES if case[0].has_inequalities]
@@ -61,10 +62,16 @@ def test_equalities_and_inequalities_share_a_problem():
     assert result.success and result.fun == pytest.approx(-5, abs=1e-9)
 
 
-@over(BOUNDED)
+def test_an_unbounded_objective_ends_early_and_says_so():
+    functions = (lambda X: -np.linalg.slogdet(X)[1]), (lambda X: -np.linalg.inv(X))
+    result = Problem(m.PositiveDefinite((2, 2)), *functions).solve()
+    assert not result.success and "without bound" in result.message and result.nit < 200
+
+
+@over([case for case in BOUNDED if case[0] is not m.PoincareBall])  # Its rim is infinitely far away.
 def test_the_trainer_reaches_the_boundary_and_resumes_without_moving(cls, shape, args, dtype):
     net, target = Weights(cls, shape, args, dtype), 0.7 * normal(*shape, dtype=dtype)
-    fit(net, ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 0.2}, max_step=0.5), target, 100)
+    fit(net, ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 0.5}, max_step=0.5), target, 60)
     ends = [numpy(net.a), numpy(net.b)]
     for end, sign in zip(ends, (1, -1)):
         assert np.linalg.norm(formulas(cls, **args).C(end)) <= (1e-3 if cls is m.SpectralBall else 1e-5)
@@ -96,12 +103,25 @@ def test_drawn_weights_start_inside():
     assert np.linalg.norm(numpy(Weights(m.PoincareBall, (4, 2000), {}).a), axis=1).max() < 0.6
 
 
-def test_one_singular_value_that_rises_above_many_on_the_radius_is_clipped():
-    net = Weights(m.SpectralBall, (200, 200), {})
-    trainer = ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 1})
-    net.a.set_data(array(np.eye(200)))
-    fit(net, trainer, array(np.diag([1.003, 0.5, *[1] * 198])), 1)
-    assert_close(net.a, np.diag([1, 0.5, *[1] * 198]), 1e-5)
+@pytest.mark.parametrize("shape", [(300, 260), (260, 300)], ids=str)
+@pytest.mark.parametrize("others", [0, 0.3, 0.9, 0.998, 1])
+@pytest.mark.parametrize("top", [1.002, 1.5, 50])
+def test_one_singular_value_above_the_radius_is_found_and_clipped_alone(shape, others, top):
+    left, _, right = np.linalg.svd(np.random.standard_normal(shape), full_matrices=False)
+    values = np.array([top, *[others] * 130, *np.linspace(others, 0, 129)])
+    net = Weights(m.SpectralBall, shape, {})
+    net.a.set_data(array(left * values @ right))
+    ManifoldTrainer(net.collect_params(), "sgd")
+    assert np.linalg.norm(numpy(net.a) - left * np.minimum(values, 1) @ right, 2) <= 1e-3
+
+
+def test_a_large_matrix_well_inside_its_radius_needs_no_factorization(monkeypatch):
+    net = Weights(m.SpectralBall, (300, 300), {"radius": 1.6})
+    start = numpy(net.a)
+    monkeypatch.delattr(scipy.linalg, "get_lapack_funcs")
+    ManifoldTrainer(net.collect_params(), "sgd")
+    assert 1.3 < np.linalg.norm(start, 2) < 1.5
+    assert_close(net.a, start, 0)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e6])

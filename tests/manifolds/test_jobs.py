@@ -79,14 +79,17 @@ def test_a_matrix_of_rank_three_is_completed(by):
     else:
         layer, eye = matrix_layer(m.FixedRank, (100, 80), rank=3), array(np.eye(80))
         target, mask = array((truth * seen).T), array(seen.T)
-        train(layer, lambda: (mask * (layer(eye) - target) ** 2).sum() / 2, 200, "sgd", learning_rate=2)
+        train(layer, lambda: (mask * (layer(eye) - target) ** 2).sum() / 2, 150, "sgd", learning_rate=1.8)
         found = numpy(layer.weight)
     assert np.linalg.norm((found - truth)[~seen]) <= 1e-3 * np.linalg.norm(truth[~seen])
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.1), ("adam", 0.01)])
 def test_spectral_normalization_of_stock_layers(optimizer, rate):
-    net = ready(sequential(nn.Conv2D(8, 3, in_channels=2), nn.Dense(40, in_units=72)), hybrid=True)
+    net = sequential(
+        nn.Conv2D(8, 3, in_channels=2, use_bias=False), nn.Dense(80, in_units=72, use_bias=False)
+    )
+    ready(net, hybrid=True)
     for layer in net:
         constrain(layer, "weight", m.SpectralBall, manifold_args={"radius": 0.5})
     x = normal(16, 2, 5, 5)
@@ -146,6 +149,6 @@ def test_a_unitary_is_recovered():
     inputs = np.random.standard_normal((64, 8)) + 1j * np.random.standard_normal((64, 8))
     x, y = (array(np.hstack([z.real, z.imag])) for z in (inputs, inputs @ unitary.T))
     layer = matrix_layer(m.ComplexStiefel, (16, 16))
-    train(layer, lambda: (layer(x) - y).square().sum() / 64, 200, "sgd", learning_rate=0.2)
+    train(layer, lambda: (layer(x) - y).square().sum() / 64, 100, "sgd", learning_rate=0.2)
     found = numpy(freeze(layer).weight)
     assert np.abs(found[:8, :8] + 1j * found[8:, :8] - unitary).max() <= 1e-4

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.metrics import average_precision_score
 
 NODES, STEPS = 121, 300
-RATES = {Lorentz: 10, PoincareBall: 0.003}
+RATES = {Lorentz: 0.3, PoincareBall: 0.03}
 ADJACENT = np.zeros((NODES, NODES), bool)
 ADJACENT[np.arange(1, NODES), np.arange(NODES - 1) // 3] = True
 ADJACENT |= ADJACENT.T
