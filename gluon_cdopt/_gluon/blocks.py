@@ -38,6 +38,8 @@ def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
 def own_parameters(block: Block) -> dict[str, Parameter]:
     """A block's parameters by attribute name; those that are not attributes go by their full name."""
     named = dict(block._reg_params)
+    if isinstance(block, rnn.ModifierCell):  # Its `params` are those of the cell that it wraps.
+        return named
     return {**named, **{name: p for name, p in block.params.items() if p not in named.values()}}
 
 

@@ -120,7 +120,16 @@ def describe(x: Tensor, now: bool = False) -> Description:
 def depend_on(params: Iterable[Parameter]) -> None:
     """Let the graph that is being traced read `params`, and be traced again if their constraints change."""
     if (current := trace.get()) is not None:
-        current.outside.update((param.name, param) for param in params)
+        _add_by_name(current.outside, params)
+
+
+def _add_by_name(named: dict[str, Parameter], params: Iterable[Parameter]) -> None:
+    for param in params:
+        if named.setdefault(param.name, param) is not param:
+            raise ValueError(
+                f"two parameters are named {param.name}, as in a network and its copy, and one graph cannot "
+                "tell them apart. Do not hybridize the block that reads both, or build each anew"
+            )
 
 
 def invalidate(param: Parameter) -> None:
@@ -185,6 +194,8 @@ def _get_graph(stock: Any, block: HybridBlock, *args: Any) -> Any:
         for (asker, _), description in zip(rehearsal.questions, _describe_all(symbols, inputs)):
             answers.setdefault(asker, []).append(description)
         graph = run(final := Trace(block, inputs, answers, wanted=rehearsal.wanted))
+    if final.outside:
+        _add_by_name(dict(final.outside), block.collect_params().values())
     needs_plan = bool(rehearsal.questions or final.outside)
     # An eager block traces only to infer shapes.
     if not final.provisional and (block._active or not needs_plan):

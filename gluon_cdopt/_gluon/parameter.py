@@ -162,12 +162,8 @@ class ManifoldParameter(Parameter):
         if call is scope.FEEDING or not self.is_constrained:
             return weight
         if call is None:
-            if isinstance(weight, NDArray) and mx.autograd.is_recording():
-                self.warn(
-                    "read",
-                    "is read under autograd.record() but outside any forward pass, where data() gives the "
-                    f"raw weight W and not the effective weight A(W). {_SAY_WHICH}",
-                )
+            if isinstance(weight, NDArray):
+                self._warn_if_recorded("data() outside any forward pass")
             return weight
         block: Any = call.block
         deconvolution.protect(block)
@@ -185,6 +181,15 @@ class ManifoldParameter(Parameter):
 
     def data(self, ctx: mx.Context | None = None) -> NDArray:
         return self._as_read(super().data(ctx))
+
+    def list_data(self) -> list[NDArray]:
+        self._warn_if_recorded("list_data()")
+        return super().list_data()
+
+    def _warn_if_recorded(self, reader: str) -> None:
+        if self.is_constrained and mx.autograd.is_recording() and scope.call.get() is not scope.FEEDING:
+            gives = "which gives the raw weight W and not the effective weight A(W)"
+            self.warn("read", f"is read under autograd.record() by {reader}, {gives}. {_SAY_WHICH}")
 
     def var(self) -> Symbol:
         signature = (self._shape, np.dtype(self.dtype))

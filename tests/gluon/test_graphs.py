@@ -248,3 +248,25 @@ def test_a_graph_changes_its_form_with_the_batch_and_keeps_both():
     W = effective_row_major(Stiefel, numpy(net[0].weight))
     for output, (x1, x2) in zip(outputs, pairs * 2):
         assert_close(output[-1], W @ numpy(x2)[-1] @ numpy(x1)[-1])
+
+
+@pytest.mark.parametrize("holds_student", [False, True])
+def test_one_graph_does_not_take_a_copys_weight_for_the_originals(holds_student):
+    student = ready(gc.ManifoldDense(3, in_units=6, manifold_class=Stiefel))
+    teacher = gc.freeze(student)
+    nudge(student.weight)
+
+    def difference(F, x):
+        ours = (
+            student(x) if holds_student else F.dot(x, gc.effective_weight(student.weight), transpose_b=True)
+        )
+        return ours - F.dot(x, gc.effective_weight(teacher.weight), transpose_b=True)
+
+    net = nn.HybridLambda(difference)
+    if holds_student:
+        net.student = student
+    expected = effective_rows(Stiefel, numpy(student.weight)) - numpy(teacher.weight)
+    assert_close(net(array(np.eye(6))), expected.T)
+    net.hybridize()
+    with pytest.raises(ValueError, match=f"two parameters are named {student.weight.name}"):
+        net(array(np.eye(6)))

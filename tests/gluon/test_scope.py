@@ -76,7 +76,7 @@ class Lambda(Owner, nn.Block):
     forward = lambda self, x: product(x, self.weight.data())  # noqa: E731
 
 
-class ListsData(Owner, nn.Block):
+class ByName(Owner, nn.Block):
     def forward(self, x):
         return product(x, self.params[self.weight.name].data(x.ctx))
 
@@ -91,7 +91,7 @@ class ReadsAfterAChild(Owner, nn.Block):
         return product(self.child(x), self.weight.data())
 
 
-@pytest.mark.parametrize("cls", [Aliased, This, Variadic, Lambda, ListsData, ReadsAfterAChild])
+@pytest.mark.parametrize("cls", [Aliased, This, Variadic, Lambda, ByName, ReadsAfterAChild])
 def test_a_forward_pass_gets_a_however_it_is_spelled(cls, mode):
     block = cls()
     gc.constrain(block, "weight", Stiefel)
@@ -276,6 +276,16 @@ def test_a_recorded_read_outside_a_forward_pass_stays_raw_and_warns_once(mode):
     (message,) = caught
     assert all(word in message for word in (weight.name, "effective_weight", "raw_weight"))
     assert issubclass(gc.ManifoldWarning, UserWarning)
+
+
+def test_list_data_stays_raw_in_a_forward_pass_and_warns():
+    block, x = drifted(This()), normal(2, 6)
+    block.forward = lambda x: product(x, block.weight.list_data()[0])
+    with manifold_warnings() as caught, mx.autograd.record():
+        output = block(x)
+    assert_close(output, numpy(x) @ numpy(block.weight).T)
+    (message,) = caught
+    assert "list_data" in message and "effective_weight" in message
 
 
 def test_a_recorded_read_of_a_free_parameter_is_silent():

@@ -15,7 +15,7 @@ from gluon_cdopt import (
 )
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, SpecialOrthogonal, Sphere, Stiefel
 from tests.manifolds.cases import POSITIVE
-from tests.nn.cases import TWINS, Parent, over, plain_copy
+from tests.nn.cases import TWINS, Parent, over, per_gate, plain_copy
 from tests.oracles import effective_rows, formulas
 from tests.support import (
     array,
@@ -355,3 +355,12 @@ def test_an_explicit_per_output_takes_the_first_axis_and_the_default_the_outputs
         weight = numpy(ready(build(manifold_class=Oblique, weight_var_transfer=transfer)).weight)
         norms = np.linalg.norm(np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1), axis=1)
         assert_close(norms, np.ones(len(norms)))
+
+
+@pytest.mark.parametrize("wrap", [mx.gluon.rnn.ResidualCell, contrib.rnn.VariationalDropoutCell])
+def test_a_wrapped_cell_keeps_its_gates_and_its_path(wrap, hybrid):
+    cell, x = ready(wrap(mx.gluon.rnn.GRUCell(4, input_size=4)), hybrid), normal(2, 3, 4)
+    assert list(constrain(cell, "*h2h_weight", Stiefel)) == ["base_cell.h2h_weight"]
+    nudge_constrained(cell)
+    assert_close(*(net.unroll(3, x, merge_outputs=True)[0] for net in (cell, plain_copy(cell, per_gate))))
+    assert str(cell).count("on Stiefel") <= 1
