@@ -14,6 +14,7 @@ STIEFEL_PEERS = ("CDOpt", "geoopt", "orthogonal")
 # (batch, in1, in2, out), and (batch, inputs, units)
 BILINEAR_SHAPES = [(128, 20, 30, 40), (256, 128, 128, 64), (512, 256, 256, 16), (64, 64, 64, 512)]
 DENSE_SHAPES = [(64, 9216, 128), (128, 1024, 1024), (1024, 1024, 256), (128, 2048, 2048)]
+SPECTRAL_SHAPE = (128, 512, 512)
 NETWORK_SHAPES = {"LeNet": (64, 1, 28, 28), "resnet18": (32, 3, 224, 224), "LSTM": (100, 32, 256)}
 # (batch, width, layers), (batch, channels, height, width), and (batch, rows, width)
 DEEP_SHAPES = [(64, 64, 20), (32, 16, 100), (128, 256, 8)]
@@ -97,6 +98,10 @@ JOBS = [
         _gluon("training", "Stiefel", model="resnet18", optimizer="momentum"),
         0.8,
     ),
+    *[
+        Job(name, [SPECTRAL_SHAPE], _gluon("training", "SpectralBall", model="dense", optimizer=optimizer))
+        for name, optimizer in [("SpectralBall dense, SGD", "sgd"), ("SpectralBall dense, Adam", "adam")]
+    ],
     Job("sparse Oblique table", TABLE_SHAPES, _gluon("table", "Oblique", sparse=True)),
     *[_network(f"frozen {model}", "inference", model) for model in ["dense", *NETWORK_SHAPES]],
     _import_cost("import alone, eager", hybrid=False),
