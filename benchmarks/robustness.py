@@ -23,7 +23,6 @@ PEERS = ("CDOpt", "geoopt", "orthogonal")
 METHODS = (OURS, "our penalty", *PEERS)
 COLUMNS = [(optimizer, str(rate)) for optimizer in grid.OPTIMIZERS for rate in grid.RATES]
 KEY = ("method", *grid.Setting._fields)
-SEEDS = {"digits": 3, "fashion": 2}
 FILES = {"digits": "robustness", "fashion": "robustness-fashion"}
 POINT = 0.01
 
@@ -159,7 +158,7 @@ def main() -> None:
     parser.add_argument(
         "--methods", nargs="+", choices=METHODS, default=METHODS, help="others keep their rows"
     )
-    parser.add_argument("--seeds", type=int, help=f"how many; by default {SEEDS}")
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--processes", type=int, help="by default, one for each core")
     parser.add_argument("--resume", action="store_true", help="skip the runs that the folder already has")
     parser.add_argument("--report-only", action="store_true", help="read the folder instead of training")
@@ -168,7 +167,7 @@ def main() -> None:
     for name in options.grids:
         path, (tables, draw) = options.output / f"{FILES[name]}.csv", REPORTS[name]
         for method in () if options.report_only else options.methods:
-            measure(path, method, grid.settings(grid.GRIDS[name], options.seeds or SEEDS[name]), options)
+            measure(path, method, grid.settings(grid.GRIDS[name], options.seeds), options)
         rows = read(path)
         print(*(table(rows) for table in tables), sep="\n\n", end="\n\n")
         draw(rows).savefig(path.with_suffix(".png"), dpi=110)

@@ -50,6 +50,7 @@ class ManifoldParameter(Parameter):
     # Counts assignments, so that a trainer notices values that it has not checked.
     revision = 0
     _constraint: Constraint
+    _grad_stype: str
     _var_signature: Any = None
     _warned: frozenset[str] = frozenset()
     _beta_is_traced = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from .. import _checks
@@ -67,7 +69,7 @@ def _measure(manifold: Manifold, start_size: float, random: np.random.RandomStat
         raise ValueError(f"{manifold!r} breaks its contract: project fails: {error}") from error
     size = max(1.0, float(norm(X)))
     ahead, behind = X + STEP * direction, X - STEP * direction
-    errors = {
+    errors: dict[str, Any] = {
         "C(project(X)) = 0": norm(C(X)) / size,
         "project keeps a feasible X": norm(manifold.project(X) - X) / size,
         "A(X) = X": norm(A(X) - X) / size,
@@ -77,7 +79,7 @@ def _measure(manifold: Manifold, start_size: float, random: np.random.RandomStat
         errors["C(X) != 0 outside"] = distance / start_size * (not norm(C(start)) > 1e-9 * distance)
         # From a projection that is not the nearest point, a move toward the start gets nearer.
         others = map(manifold.project, (ahead, behind, X + 0.1 * (start - X)))
-        errors["project is nearest"] = max(0, *(distance - norm(start - Y) for Y in others)) / size
+        errors["project is nearest"] = max(0.0, *(float(distance - norm(start - Y)) for Y in others)) / size
     else:
         slope_of_C = max(float(norm(C(ahead) - C(behind))), STEP * 1e-3)
         errors["J_A J_C = 0"] = norm(C(A(ahead)) - C(A(behind))) / slope_of_C
