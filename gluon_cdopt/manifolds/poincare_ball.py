@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
@@ -52,7 +51,8 @@ class PoincareBall(HyperbolicSpace):
         return values / np.maximum(np.hypot.reduce(np.abs(values), axis=-1, keepdims=True) / self._rim, 1)
 
     def start_from(self, drawn: NDArray) -> NDArray:
-        return self.project(drawn) / (1 + mx.nd.sign(self.C(drawn)))
+        excess: NDArray = self.C(drawn)
+        return self.project(drawn) / (1 + excess.sign())
 
     def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """Cut each row's step to a geodesic ``2 * fraction`` radii, which is ever shorter toward the rim."""
