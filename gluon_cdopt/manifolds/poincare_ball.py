@@ -51,8 +51,7 @@ class PoincareBall(HyperbolicSpace):
         return values / np.maximum(np.hypot.reduce(np.abs(values), axis=-1, keepdims=True) / self._rim, 1)
 
     def start_from(self, drawn: NDArray) -> NDArray:
-        excess: NDArray = self.C(drawn)
-        return self.project(drawn) / (1 + excess.sign())
+        return self.project(drawn) / (1 + (self.C(drawn) > 0))
 
     def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """Cut each row's step to a geodesic ``2 * fraction`` radii, which is ever shorter toward the rim."""
@@ -60,7 +59,7 @@ class PoincareBall(HyperbolicSpace):
 
     def restore(self, X: NDArray, tolerance: float) -> Task:
         def contains(rows: np.ndarray) -> np.ndarray:
-            rounding = max(np.finfo(rows.dtype).eps, 1e-14)
+            rounding = max(float(np.finfo(rows.dtype).eps), 1e-14)
             return np.linalg.norm(rows.astype(np.float64), axis=1) <= self._rim * (1 + rounding)
 
         return project_outsiders(self, X, tolerance, contains)
