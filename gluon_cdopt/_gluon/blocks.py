@@ -133,16 +133,19 @@ def use_dense_gradient(param: Parameter) -> None:
             param._init_grad()
 
 
-def folds_in(cls: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def folds_in(cls: type) -> Callable[[scope.Method], scope.Method]:
     """Give a stock layer the decorated `hybrid_forward`, which takes the stock one first, for when its
     weight is constrained."""
 
-    def install(method: Callable[..., Any]) -> Callable[..., Any]:
-        @scope.wraps(cls, "hybrid_forward")
-        def dispatch(stock: Any, block: Block, F: Any, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
-            forward = functools.partial(method, stock) if isinstance(weight, Unmapped) else stock
-            return forward(block, F, x, weight, *args, **kwargs)
+    def install(method: scope.Method) -> scope.Method:
+        def wrap(stock: scope.Method) -> scope.Method:
+            def dispatch(block: Block, F: Any, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+                forward = functools.partial(method, stock) if isinstance(weight, Unmapped) else stock
+                return forward(block, F, x, weight, *args, **kwargs)
 
+            return dispatch
+
+        scope.replace(cls, "hybrid_forward", wrap)
         folds(cls.hybrid_forward)  # type: ignore[attr-defined]
         return method
 
@@ -180,7 +183,6 @@ def running_eagerly(block: HybridBlock) -> Iterator[None]:
         block._active = active
 
 
-@scope.wraps_in_every_block("__repr__")
 def _show_constraints(stock: Any, block: Block) -> str:
     text = stock(block)
     if getattr(type(block).__repr__, "__wrapped__", None) is not stock:
@@ -189,6 +191,9 @@ def _show_constraints(stock: Any, block: Block) -> str:
     params = {name: p for name, p in own_parameters(block).items() if is_constrained(p) and p not in shown}
     notes = ", ".join(f"{name} on {param.declared.name}" for name, param in params.items())
     return f"{text} [{notes}]" if notes else text
+
+
+scope.replace_in_every_block("__repr__", lambda stock: lambda block: _show_constraints(stock, block))
 
 
 @scope.wraps(Block, "cast")

@@ -180,9 +180,10 @@ def _get_graph(stock: Any, block: HybridBlock, *args: Any) -> Any:
     }
 
     def run(current: Trace) -> Any:
-        symbolic = scope.Call(block, [mx.sym.var("data")], collects=True)
+        # Gluon makes its symbols out of sight, so the pass is given one to show that it is symbolic.
+        traced = scope.as_forward_pass(lambda *_: stock(block, *args), collects=True)
         try:
-            return scope.within(trace, current, scope.during, symbolic, stock, block, *args)
+            return scope.within(trace, current, traced, block, mx.sym.var("data"))
         finally:
             block._cached_graph = ()
 

@@ -18,6 +18,8 @@ from mxnet.gluon.rnn import RecurrentCell
 from mxnet.ndarray import NDArray, register
 from mxnet.symbol import Symbol
 
+Method = Callable[..., Any]
+
 
 class Call:
     """A forward pass in progress.
@@ -40,9 +42,7 @@ call: ContextVar[Call | None] = ContextVar("call", default=None)
 sequence: ContextVar[dict[Any, Any] | None] = ContextVar("sequence", default=None)
 
 
-def within(
-    variable: ContextVar[Any], value: Any, function: Callable[..., Any], /, *args: Any, **kw: Any
-) -> Any:
+def within(variable: ContextVar[Any], value: Any, function: Method, /, *args: Any, **kw: Any) -> Any:
     token = variable.set(value)
     try:
         return function(*args, **kw)
@@ -50,15 +50,22 @@ def within(
         variable.reset(token)
 
 
-def during(current: Call, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = call.set(current)  # Not by `within`: every block of every network pays for each call here.
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        call.reset(token)
-    for warn in current.doubts.values():
-        warn()
-    return result
+def as_forward_pass(method: Method, collects: bool = False) -> Method:
+    """A block's `method`, run as a `Call`."""
+
+    # Every block of every network pays for each Python frame here, so this does not use `within`.
+    def scoped(block: Block, /, *args: Any, **kwargs: Any) -> Any:
+        token = call.set(current := Call(block, args, collects))
+        try:
+            result = method(block, *args, **kwargs)
+        finally:
+            call.reset(token)
+        if current.doubts:
+            for warn in current.doubts.values():
+                warn()
+        return result
+
+    return scoped
 
 
 def is_symbolic() -> bool:
@@ -71,44 +78,40 @@ def is_symbolic() -> bool:
     return current is not None and has_symbol(current.args)
 
 
-def wraps(cls: type, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Replace a method of Gluon's by the decorated function, which takes the stock one first."""
+def replace(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    """Replace a method of Gluon's by what `wrap` makes of it."""
+    stock = getattr(cls, name)
+    wrapper = functools.wraps(stock)(wrap(stock))
+    vars(wrapper)["is_replacement"] = True
+    setattr(cls, name, wrapper)
 
-    def install(around: Callable[..., Any]) -> Callable[..., Any]:
-        stock = getattr(cls, name)
 
-        @functools.wraps(stock)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(stock, *args, **kwargs)
+def wraps(cls: type, name: str) -> Callable[[Method], Method]:
+    """`replace` a method by the decorated function, which takes the stock one first."""
 
-        wrapper.around = around  # type: ignore[attr-defined]
-        setattr(cls, name, wrapper)
+    def install(around: Method) -> Method:
+        replace(cls, name, lambda stock: lambda *args, **kwargs: around(stock, *args, **kwargs))
         return around
 
     return install
 
 
-_for_every_class: dict[str, Callable[..., Any]] = {}
+_for_every_class: dict[str, Callable[[Method], Method]] = {}
 
 
 def _wrap_family(cls: type[Block]) -> None:
-    for name, around in _for_every_class.items():
+    for name, wrap in _for_every_class.items():
         method = inspect.getattr_static(cls, name)
-        if inspect.isfunction(method) and not hasattr(method, "around"):
-            wraps(cls, name)(around)
+        if inspect.isfunction(method) and not hasattr(method, "is_replacement"):
+            replace(cls, name, wrap)
     for subclass in cls.__subclasses__():
         _wrap_family(subclass)
 
 
-def wraps_in_every_block(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`wraps` for each class of block that defines `name`, now or later."""
-
-    def install(around: Callable[..., Any]) -> Callable[..., Any]:
-        _for_every_class[name] = around
-        _wrap_family(Block)
-        return around
-
-    return install
+def replace_in_every_block(name: str, wrap: Callable[[Method], Method]) -> None:
+    """`replace` for each class of block that defines `name`, now or later."""
+    _for_every_class[name] = wrap
+    _wrap_family(Block)
 
 
 def _init_subclass(cls: type, **kwargs: Any) -> None:
@@ -120,17 +123,14 @@ Block.__init_subclass__ = classmethod(_init_subclass)
 _GLUONS_FORWARD = HybridBlock.forward
 
 
-@wraps_in_every_block("forward")
-def _forward(stock: Any, block: Block, /, *args: Any, **kwargs: Any) -> Any:
-    return during(Call(block, args, stock is _GLUONS_FORWARD), stock, block, *args, **kwargs)
+def _with_late_forward(stock: Method) -> Method:
+    """`Block.__call__` for a block whose `forward` may have been assigned after its class was made."""
+    scoped = as_forward_pass(stock)
+    return lambda block, *args: (stock if hasattr(block.forward, "is_replacement") else scoped)(block, *args)
 
 
-@wraps(Block, "__call__")
-def _call(stock: Any, block: Block, *args: Any) -> Any:
-    if hasattr(block.forward, "around"):
-        return stock(block, *args)
-    # Its forward was assigned after its class was made.
-    return during(Call(block, args), stock, block, *args)
+replace_in_every_block("forward", lambda stock: as_forward_pass(stock, stock is _GLUONS_FORWARD))
+replace(Block, "__call__", _with_late_forward)
 
 
 @wraps(RecurrentCell, "unroll")
