@@ -105,14 +105,15 @@ class Factorization:
             basis = F.slice_axis(projectors, axis=0, begin=index * groups, end=(index + 1) * groups)
             matrix = kernel.reshape((groups, self._width, -1))
             inside = F.batch_dot(basis, F.batch_dot(basis, matrix, transpose_a=True))
-            parts = [x.reshape((groups * self._width, columns, *size)) for x in (inside, matrix - inside)]
             # At an odd width the halves are unequal. Moving them in turns keeps the kernel centred.
-            early, late = parts if number % 2 else parts[::-1]
-            kernel = _padded(early, axis, 0, 1) + _padded(late, axis, 1, 0)
+            early, late = (inside, matrix - inside) if number % 2 else (matrix - inside, inside)
+            run, tap = math.prod(size[axis:]), math.prod(size[axis + 1 :])
+            kernel = _padded(early, run, 0, tap) + _padded(late, run, tap, 0)
             size[axis] += 1
-        return kernel
+        return kernel.reshape((groups * self._width, columns, *size))
 
 
-def _padded(kernel: Tensor, axis: int, before: int, after: int) -> Tensor:
-    widths = (0, 0) * (2 + axis) + (before, after) + (0, 0) * (1 - axis)
-    return operators(kernel).pad(kernel, mode="constant", pad_width=widths)
+def _padded(x: Tensor, run: int, before: int, after: int) -> Tensor:
+    """Each `run` of entries between zeros. As one image, because `pad` starts its threads for each."""
+    widths = (0, 0, 0, 0, 0, 0, before, after)
+    return operators(x).pad(x.reshape((1, 1, -1, run)), mode="constant", pad_width=widths)
