@@ -1,6 +1,7 @@
 """What a step of ManifoldTrainer does to the weights."""
 
-from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldTrainer
+from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldLSTMCell, ManifoldTrainer
+from gluon_cdopt._kernels import MAX_BLIND_CAP
 from gluon_cdopt.manifolds import (
     Hyperbolic,
     Oblique,
@@ -105,6 +106,27 @@ def test_a_long_step_is_capped(cls, axis):
     train(net, ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 1e6}, max_step=0.02), steps=1)
     moved = np.linalg.norm(numpy(net[0].weight) - before, axis=axis) / np.linalg.norm(before, axis=axis)
     assert moved == pytest.approx(0.02, rel=0.01)
+
+
+@pytest.mark.parametrize("cls", [Sphere, Stiefel])
+@pytest.mark.parametrize("length", [0.04, 0.06, 0.2])
+def test_a_large_weight_is_capped_only_when_its_step_is_long(cls, length):
+    block = Holder(cls, (MAX_BLIND_CAP // 2, 4), {})
+    before, direction = numpy(block.weight), normal(*block.weight.shape)
+    rate = length * np.linalg.norm(before) / np.linalg.norm(numpy(direction))
+    descend(block, ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": rate}), direction.__mul__)
+    moved = np.linalg.norm(numpy(block.weight) - before) / np.linalg.norm(before)
+    assert moved == pytest.approx(min(length, 0.05), rel=0.02)
+
+
+@pytest.mark.parametrize("cls", [Sphere, Oblique, Stiefel])
+def test_the_tolerance_bounds_all_the_gates_together(cls):
+    cell, (C, A) = ready(ManifoldLSTMCell(3, input_size=2, manifold_class=cls)), formulas(cls)
+    start = numpy(cell.h2h_weight)
+    for excess in np.geomspace(0.005, 0.05, 30):
+        cell.h2h_weight.set_data(array(start * (1 + excess)))
+        ManifoldTrainer(cell.collect_params(), "sgd")
+        assert np.linalg.norm([C(A(gate)) for gate in np.split(numpy(cell.h2h_weight), 4)]) <= 1e-3
 
 
 def test_a_symmetric_weight_is_not_capped():
