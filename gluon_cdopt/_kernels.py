@@ -87,6 +87,26 @@ def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
+def _run_by_run(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a `function` that gives a row for each run of `length` entries: take a long table in pieces."""
+
+    @functools.wraps(function)
+    def run(*tensors: Tensor, length: int, **constants: Hashable) -> Tensor:
+        first = tensors[0]
+        if not (isinstance(first, NDArray) and length <= MAX_STACK < first.size and _on_cpu(first)):
+            return function(*tensors, length=length, **constants)
+        # Whole, every intermediate would be fresh memory, whose page faults cost more than its arithmetic.
+        tables, rows, result = [x.reshape((-1, length)) for x in tensors], MAX_STACK // length, None
+        for start in range(0, len(tables[0]), rows):
+            piece = function(*(table[start : start + rows] for table in tables), length=length, **constants)
+            if result is None:
+                result = mx.nd.empty((len(tables[0]), piece.shape[1]), first.context, piece.dtype)
+            piece.copyto(result[start : start + rows])
+        return result
+
+    return run
+
+
 def _guarded(x: Tensor) -> Tensor:
     """`x` as a node with one reader, whose gradient is therefore written and never added to."""
     if not needs_gradient(x):
@@ -222,6 +242,7 @@ def _summed_squares(x: Tensor, length: int) -> Tensor:
     return F.dot(squares, _ones_across(squares, 0), transpose_b=True)
 
 
+@_run_by_run
 @as_one_graph
 def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
     if isinstance(x, NDArray) and x.size == length:
@@ -248,6 +269,7 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
 
 
+@_run_by_run
 @as_one_graph
 def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
@@ -257,8 +279,7 @@ def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     # A run at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
     nothing = steps * 0
     kept = F.maximum(F.where(sizes, steps / (sizes * fraction**2), nothing), 1).rsqrt() + nothing
-    end = F.elemwise_add(start, F.broadcast_mul(step, kept))
-    return end.reshape(old.shape) if isinstance(old, NDArray) else F.reshape_like(end, old)
+    return F.elemwise_add(start, F.broadcast_mul(step, kept))
 
 
 def norm(x: NDArray) -> float:

@@ -1,7 +1,7 @@
 """What a step of ManifoldTrainer does to the weights."""
 
 from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldLSTMCell, ManifoldTrainer
-from gluon_cdopt._kernels import MAX_BLIND_CAP
+from gluon_cdopt._kernels import MAX_BLIND_CAP, MAX_STACK
 from gluon_cdopt.manifolds import (
     Hyperbolic,
     Oblique,
@@ -117,6 +117,18 @@ def test_a_large_weight_is_capped_only_when_its_step_is_long(cls, length):
     descend(block, ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": rate}), direction.__mul__)
     moved = np.linalg.norm(numpy(block.weight) - before) / np.linalg.norm(before)
     assert moved == pytest.approx(min(length, 0.05), rel=0.02)
+
+
+def test_each_row_of_a_long_table_is_capped_and_restored_by_itself():
+    rows = 2 * MAX_STACK // 24 + 7  # Two whole pieces and a short one.
+    block = Holder(Oblique, (rows, 24), {})
+    before, step = numpy(block.weight), numpy(normal(rows, 24))
+    step -= before * (before * step).sum(axis=1, keepdims=True)
+    step *= np.resize([0.01, 0.1, 0.3, 1, 10], (rows, 1)) / np.linalg.norm(step, axis=1, keepdims=True)
+    trainer = ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": 1}, max_step=0.2)
+    descend(block, trainer, array(-step).__mul__)
+    end = before + step * np.minimum(1, 0.2 / np.linalg.norm(step, axis=1, keepdims=True))
+    assert_close(block.weight, end / np.linalg.norm(end, axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("cls", [Sphere, Oblique, Stiefel])
