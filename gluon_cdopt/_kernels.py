@@ -44,6 +44,8 @@ MAX_BLIND_PASS = 2**27
 MAX_STACK = 2**18
 # Up to this many entries, capping a step costs little more than finding out whether it needs a cap.
 MAX_BLIND_CAP = 2**15
+# Beyond this, page faults in a cap's intermediates cost more than working through the rows in pieces.
+MAX_ENTRIES_TO_CAP_WHOLE = 2**21
 # Entries of a bilinear form's intermediate that one input row may hold; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
 # Sorting by convolutions pays for whole blocks of MKLDNN's layout, until their arithmetic outweighs it.
@@ -83,26 +85,6 @@ def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             graph, places = traced(len(tensors), **constants)
             return graph(*(tensors[place] for place in places))
         return function(*tensors, **constants)
-
-    return run
-
-
-def _run_by_run(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For a `function` that gives a row for each run of `length` entries: take a long table in pieces."""
-
-    @functools.wraps(function)
-    def run(*tensors: Tensor, length: int, **constants: Hashable) -> Tensor:
-        first = tensors[0]
-        if not (isinstance(first, NDArray) and length <= MAX_STACK < first.size and _on_cpu(first)):
-            return function(*tensors, length=length, **constants)
-        # Whole, every intermediate would be fresh memory, whose page faults cost more than its arithmetic.
-        tables, rows, result = [x.reshape((-1, length)) for x in tensors], MAX_STACK // length, None
-        for start in range(0, len(tables[0]), rows):
-            piece = function(*(table[start : start + rows] for table in tables), length=length, **constants)
-            if result is None:
-                result = mx.nd.empty((len(tables[0]), piece.shape[1]), first.context, piece.dtype)
-            piece.copyto(result[start : start + rows])
-        return result
 
     return run
 
@@ -242,7 +224,6 @@ def _summed_squares(x: Tensor, length: int) -> Tensor:
     return F.dot(squares, _ones_across(squares, 0), transpose_b=True)
 
 
-@_run_by_run
 @as_one_graph
 def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
     if isinstance(x, NDArray) and x.size == length:
@@ -269,10 +250,20 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
 
 
-@_run_by_run
-@as_one_graph
-def capped(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
+def capped(old: NDArray, new: NDArray, *, length: int, fraction: float) -> NDArray:
     """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
+    if old.size <= MAX_ENTRIES_TO_CAP_WHOLE or length > MAX_STACK or not _on_cpu(old):
+        return _capped_runs(old, new, length=length, fraction=fraction).reshape(old.shape)
+    before, after, rows = old.reshape((-1, length)), new.reshape((-1, length)), MAX_STACK // length
+    end = mx.nd.empty(before.shape, old.context, old.dtype)
+    for first in range(0, len(end), rows):
+        piece = slice(first, first + rows)
+        _capped_runs(before[piece], after[piece], length=length, fraction=fraction).copyto(end[piece])
+    return end.reshape(old.shape)
+
+
+@as_one_graph
+def _capped_runs(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     F, start = operators(old), old.reshape((-1, length))
     step = F.elemwise_sub(new.reshape((-1, length)), start)
     sizes, steps = _fixed_squares(start, length=length), _fixed_squares(step, length=length)

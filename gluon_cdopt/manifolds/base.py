@@ -240,7 +240,7 @@ class Manifold:
 
     def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
         """The end of the step from `old` to `new`, cut to `fraction` of each block's norm. Never waits."""
-        return capped(old, new, length=self._block_size, fraction=fraction).reshape(old.shape)
+        return capped(old, new, length=self._block_size, fraction=fraction)
 
     def restore(self, X: NDArray, tolerance: float) -> Any:
         """A point near `X` with ``||C(A(.))||_F <= tolerance`` in each member: `X` itself if it is one.

@@ -1,7 +1,7 @@
 """What a step of ManifoldTrainer does to the weights."""
 
 from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldLSTMCell, ManifoldTrainer
-from gluon_cdopt._kernels import MAX_BLIND_CAP, MAX_STACK
+from gluon_cdopt._kernels import MAX_BLIND_CAP, MAX_ENTRIES_TO_CAP_WHOLE
 from gluon_cdopt.manifolds import (
     Hyperbolic,
     Oblique,
@@ -120,7 +120,7 @@ def test_a_large_weight_is_capped_only_when_its_step_is_long(cls, length):
 
 
 def test_each_row_of_a_long_table_is_capped_and_restored_by_itself():
-    rows = 2 * MAX_STACK // 24 + 7  # Two whole pieces and a short one.
+    rows = MAX_ENTRIES_TO_CAP_WHOLE // 24 + 7  # The last piece is a short one.
     block = Holder(Oblique, (rows, 24), {})
     before, step = numpy(block.weight), numpy(normal(rows, 24))
     step -= before * (before * step).sum(axis=1, keepdims=True)
