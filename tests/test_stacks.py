@@ -1,16 +1,11 @@
 """Small weights that are mapped, and stepped, as one stack behave as they do one by one."""
 
-import json
-
 import gluon_cdopt as gc
-from gluon_cdopt import manifolds, transfers
+from gluon_cdopt import manifolds
 from gluon_cdopt._gluon import stacks
-from tests.manifolds.cases import CASES, POSITIVE, over
 from tests.support import (
     assert_close,
     assert_same_weights,
-    normal,
-    nudge,
     numpy,
     ready,
     sequential,
@@ -31,59 +26,6 @@ class Reader(nn.HybridBlock):
 
     def hybrid_forward(self, F, x, a, b, c):
         return [F.broadcast_mul(weight, x) for weight in (a, b, c)]
-
-
-def operators(net):
-    return [node["op"] for node in json.loads(net._cached_graph[1].tojson())["nodes"]]
-
-
-def outputs_and_gradients(net, x):
-    net.collect_params().zero_grad()
-    for _ in range(2):
-        with mx.autograd.record():
-            outputs = net(x)
-            losses = [(y + 1) ** 3 for y in (outputs if isinstance(outputs, list) else [outputs])]
-        mx.autograd.backward(losses)
-    return [*map(numpy, losses), *(numpy(param.grad()) for param in net.collect_params().values())]
-
-
-def assert_hybridizing_changes_nothing(net, x):
-    net.collect_params().setattr("grad_req", "add")
-    for param in net.collect_params().values():
-        nudge(param)
-    expected = outputs_and_gradients(net, x)
-    net.hybridize(static_alloc=True)
-    for actual, wanted in zip(outputs_and_gradients(net, x), expected):
-        assert_close(actual, wanted, 1e-4)
-
-
-@over([case for case in CASES if case[0].any_batch and case[0] is not manifolds.Euclidean])
-def test_a_graph_maps_a_stack_as_eager_mode_maps_its_members(cls, shape, args):
-    net = Reader(shape)
-    gc.constrain(net, "[abc]", cls, weight_var_transfer=transfers.identity, manifold_args=args)
-    assert_hybridizing_changes_nothing(ready(net), normal(*shape))
-    assert "stack" in operators(net)
-
-
-@pytest.mark.parametrize("width", [6, 48])
-def test_a_deep_net_is_one_stack_with_deferred_shapes_too(width, mode):
-    net = sequential(*(gc.ManifoldDense(width, "tanh", manifold_class=manifolds.Stiefel) for _ in range(4)))
-    x = normal(200, width)
-    ready(net, hybrid=True)(x)
-    assert operators(net).count("stack") == 1
-    net.hybridize(False)
-    assert_hybridizing_changes_nothing(net, x)
-
-
-def test_weights_whose_manifolds_differ_in_an_argument_stay_apart():
-    def layer(cls, **args):
-        return gc.ManifoldDense(6, in_units=6, manifold_class=cls, manifold_args=args)
-
-    layers = [layer(manifolds.SpectralBall, radius=radius) for radius in (1, 2, 1)]
-    layers += [layer(manifolds.GeneralizedStiefel, B=POSITIVE * scale) for scale in (1, 2)]
-    weights = [each.weight for each in layers]
-    groups = [[weights.index(param) for param in group] for group in stacks.stackable(weights)]
-    assert groups == [[0, 2], [1], [3], [4]]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "nag", "adam", "rmsprop", "adadelta", "nadam", "lamb"])

@@ -41,9 +41,6 @@ class Trace:
     answers: dict[int, list[Description]] | None = None
     questions: list[tuple[int, Symbol]] = dataclasses.field(default_factory=list)
     effective: dict[Any, Symbol] = dataclasses.field(default_factory=dict)
-    # The weights whose A the rehearsal wanted, and the traced A of those that could be stacked.
-    wanted: dict[Parameter, Symbol] = dataclasses.field(default_factory=dict)
-    stacked: dict[Parameter, Symbol] = dataclasses.field(default_factory=dict)
     # Parameters that the graph may depend on, though its root does not hold them.
     outside: dict[str, Parameter] = dataclasses.field(default_factory=dict)
     # Set when A is left out. Such a graph serves to infer shapes, and never runs.
@@ -189,12 +186,12 @@ def _get_graph(stock: Any, block: HybridBlock, *args: Any) -> Any:
 
     final = rehearsal = Trace(block, inputs)
     graph = run(rehearsal)
-    if rehearsal.questions or len(rehearsal.wanted) > 1:
+    if rehearsal.questions:
         answers: dict[int, list[Description]] = {}
         symbols = [symbol for _, symbol in rehearsal.questions]
         for (asker, _), description in zip(rehearsal.questions, _describe_all(symbols, inputs)):
             answers.setdefault(asker, []).append(description)
-        graph = run(final := Trace(block, inputs, answers, wanted=rehearsal.wanted))
+        graph = run(final := Trace(block, inputs, answers))
     if final.outside:
         _add_by_name(dict(final.outside), block.collect_params().values())
     needs_plan = bool(rehearsal.questions or final.outside)

@@ -18,7 +18,7 @@ from .. import _checks
 from .._arrays import Tensor, from_numpy, in_current_mode, legacy
 from ..constraint import Constraint
 from ..errors import InfeasibleWeightError, ManifoldWarning
-from . import deconvolution, graphs, scope, stacks
+from . import deconvolution, graphs, scope
 
 # Loading or saving a weight whose effective value is further off than this gives a warning.
 MAX_QUIET_VIOLATION = 1e-2
@@ -139,16 +139,12 @@ class ManifoldParameter(Parameter):
         if trace is not None and not self.has_shape:
             trace.provisional = True  # Shape inference cannot pass backward through A.
             return weight
-        is_top_level = not graphs.subgraph_name()
-        if trace is not None and trace.answers is None and is_top_level:
-            trace.wanted[self] = weight
         if trace is not None and trace.is_rehearsal:
             return weight
         constraint = self.constraint
         try:
             with mx.name.Prefix(f"{self.name}_{graphs.subgraph_name()}"):
-                stacked = stacks.effective_weights(trace) if trace is not None and is_top_level else {}
-                return stacked[self] if self in stacked else constraint.A(weight)
+                return constraint.A(weight)
         except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
             if trace is not None and not trace.root._active:
                 trace.provisional = True  # An eager block, which traces only to infer shapes.
@@ -316,6 +312,11 @@ def stored(param: Parameter) -> NDArray | None:
 
 def is_constrained(param: Parameter) -> bool:
     return isinstance(param, ManifoldParameter) and param.is_constrained
+
+
+def is_restored(param: Parameter) -> bool:
+    """Whether steps of `param` are capped and restored."""
+    return is_constrained(param)
 
 
 def require_adoptable(param: Parameter) -> None:

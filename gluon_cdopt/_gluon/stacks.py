@@ -10,11 +10,9 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
-from mxnet.symbol import Symbol
 
 from .._kernels import MAX_STACK, SMALL_ARRAY
 from ..constraint import Constraint
-from .graphs import Trace
 
 
 def _constraint(param: Parameter) -> Constraint | None:
@@ -41,20 +39,6 @@ def stackable(params: Iterable[Parameter]) -> list[list[Parameter]]:
             groups.append([param])
             candidates.append(groups[-1])
     return groups
-
-
-def effective_weights(trace: Trace) -> dict[Parameter, Symbol]:
-    """``A(W)`` of the weights that a graph reads and can stack, from one set of operators for each stack."""
-    if trace.answers is None:
-        return {}
-    wanted, trace.wanted = trace.wanted, {}
-    for group in stackable(wanted):
-        if (count := len(group)) > 1:
-            manifold = group[0].constraint.for_stack(count)
-            stack = mx.sym.stack(*(wanted[param] for param in group)).reshape(manifold.var_shape)
-            stack = manifold.A(stack).reshape((count, *group[0].shape))
-            trace.stacked.update(zip(group, mx.sym.split(stack, count, axis=0, squeeze_axis=True)))
-    return trace.stacked
 
 
 class Bundle:
