@@ -23,7 +23,7 @@ LONG_STEP_SECONDS = 5
 # After two rounds, a contestant that has been timed for this long sits out the rest.
 ENOUGH_SECONDS = 14
 # These workloads fork from one process that has imported them. MXNet cannot: a fork turns its threads off.
-FORKED_MODULE = "torch_workloads"
+FORKED_MODULE = "speed.peers"
 
 
 class Workload(NamedTuple):

@@ -1,25 +1,27 @@
 """A seeded slice of the digits grid, and how the Fashion-MNIST grid is counted."""
 
-from benchmarks import grid, grid_gluon, robustness
+from benchmarks.robustness import ours
+from benchmarks.robustness import run as robustness
+from benchmarks.robustness import task as grid
 
 import pytest
 
 
 @pytest.mark.parametrize("task", grid.GRIDS["digits"])
 def test_adam_at_a_usual_rate_passes_every_task(task):
-    assert grid_gluon.run(grid.Setting(task, "adam", 0.01, seed=0), "ManifoldTrainer").passed
+    assert ours.run(grid.Setting(task, "adam", 0.01, seed=0), "ManifoldTrainer").passed
 
 
 @pytest.mark.parametrize("task", grid.GRIDS["digits"])
 @pytest.mark.parametrize("optimizer", grid.OPTIMIZERS)
 def test_the_largest_rate_ends_finite_and_feasible(task, optimizer):
-    assert grid_gluon.run(grid.Setting(task, optimizer, max(grid.RATES), seed=0), "ManifoldTrainer").feasible
+    assert ours.run(grid.Setting(task, optimizer, max(grid.RATES), seed=0), "ManifoldTrainer").feasible
 
 
 def test_the_trainer_passes_where_the_penalty_diverges():
     setting = grid.Setting("Stiefel MLP", "sgd", 1.0, seed=0)
-    assert not grid_gluon.run(setting, "our penalty").feasible
-    assert grid_gluon.run(setting, "ManifoldTrainer").passed
+    assert not ours.run(setting, "our penalty").feasible
+    assert ours.run(setting, "ManifoldTrainer").passed
 
 
 def test_the_ranking_counts_feasible_means_within_a_point():

@@ -8,7 +8,7 @@ from typing import Any
 import gluon_cdopt as gc
 from benchmarks import data
 from benchmarks.harness import Workload
-from benchmarks.stock_workloads import Shape, batch, compiled, deep, training_step
+from benchmarks.speed.stock import Shape, batch, compiled, deep, training_step
 
 import mxnet as mx
 from mxnet.gluon import nn

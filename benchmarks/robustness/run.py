@@ -9,8 +9,8 @@ import itertools
 import multiprocessing
 from pathlib import Path
 
-from benchmarks import grid
 from benchmarks.harness import use_threads
+from benchmarks.robustness import task as grid
 from benchmarks.tables import Row, markdown, read, update
 
 import numpy as np
@@ -31,7 +31,9 @@ Accuracies = dict[tuple[str, ...], float]
 
 def run(case: tuple[str, grid.Setting]) -> Row:
     method, setting = case
-    module = importlib.import_module("benchmarks.grid_torch" if method in PEERS else "benchmarks.grid_gluon")
+    module = importlib.import_module(
+        "benchmarks.robustness.peers" if method in PEERS else "benchmarks.robustness.ours"
+    )
     *flags, score, violation = module.run(setting, method)
     values = [method, *setting, *map(int, flags), f"{score:.4g}", f"{violation:.2g}"]
     return dict(zip([*KEY, *grid.Outcome._fields], map(str, values)))
@@ -171,7 +173,3 @@ def main() -> None:
         rows = read(path)
         print(*(table(rows) for table in tables), sep="\n\n", end="\n\n")
         draw(rows).savefig(path.with_suffix(".png"), dpi=110)
-
-
-if __name__ == "__main__":
-    main()

@@ -43,13 +43,13 @@ class Job(NamedTuple):
 def _gluon(builder: str, manifold: str, **arguments: Any) -> dict[str, Entry]:
     plain = {name: value for name, value in arguments.items() if name != "penalty"}
     return {
-        OURS: Entry("gluon_workloads", builder, {"manifold": manifold, **arguments}),
-        PLAIN: Entry("gluon_workloads", builder, {"manifold": None, **plain}),
+        OURS: Entry("speed.ours", builder, {"manifold": manifold, **arguments}),
+        PLAIN: Entry("speed.ours", builder, {"manifold": None, **plain}),
     }
 
 
 def _peer(builder: str, **arguments: Any) -> Entry:
-    return Entry("torch_workloads", builder, arguments)
+    return Entry("speed.peers", builder, arguments)
 
 
 def _bilinear(name: str, manifold: str, frozen: bool = False) -> Job:
@@ -74,7 +74,7 @@ def _network(name: str, builder: str, model: str, **arguments: Any) -> Job:
 
 def _import_cost(name: str, hybrid: bool) -> Job:
     entries = {
-        contestant: Entry("stock_workloads", "unconstrained", {"hybrid": hybrid, "imported": imported})
+        contestant: Entry("speed.stock", "unconstrained", {"hybrid": hybrid, "imported": imported})
         for contestant, imported in [(OURS, True), (PLAIN, False)]
     }
     # Many short turns, because the difference is smaller than the machine's drift.

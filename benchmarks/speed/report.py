@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 
-from benchmarks.jobs import CASE_COLUMNS, JOBS, OURS, PLAIN
+from benchmarks.speed.task import CASE_COLUMNS, JOBS, OURS, PLAIN
 from benchmarks.tables import Row, markdown
 
 from matplotlib.axes import Axes

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import gluon_cdopt as gc
-from benchmarks import gluon_workloads
-from benchmarks.gluon_workloads import differentiating, running
 from benchmarks.harness import ROUNDS, Entry, Measurement, Workload, compare, in_new_process, megabytes
-from benchmarks.stock_workloads import batch, compiled
+from benchmarks.speed import ours
+from benchmarks.speed.ours import differentiating, running
+from benchmarks.speed.stock import batch, compiled
 from benchmarks.tables import markdown
 
 import mxnet as mx
@@ -99,7 +99,7 @@ def inference_memory() -> str:
     lines = []
     for manifold in "Euclidean", "Sphere", "Stiefel":
         cases = ({"manifold": manifold, "hybrid": hybrid} for hybrid in (False, True))
-        results = _measure("scaling", "large_bilinear", *cases, rounds=1)
+        results = _measure("scaling.run", "large_bilinear", *cases, rounds=1)
         lines.append([manifold, *(f"{result.working_megabytes:.0f}" for result in results)])
     return markdown(["manifold", "eager, MB above the model", "hybridized"], lines)
 
@@ -113,7 +113,7 @@ def bilinear_training_floats(rows: int, in1: int, in2: int, out: int) -> int:
 def training_memory() -> str:
     lines = []
     for shape in (2048, 128, 128, 64), (1024, 256, 256, 256), (64, 256, 256, 256), (2048, 64, 64, 512):
-        (result,) = _measure("gluon_workloads", "bilinear", {"shape": shape, "manifold": "Sphere"}, rounds=1)
+        (result,) = _measure("speed.ours", "bilinear", {"shape": shape, "manifold": "Sphere"}, rounds=1)
         predicted = 4 * bilinear_training_floats(*shape) / 1e6
         lines.append([", ".join(map(str, shape)), f"{predicted:.0f}", f"{result.peak_megabytes:.0f}"])
     return markdown(["batch, in1, in2, out", "formula, MB", "measured, MB"], lines)
@@ -124,7 +124,7 @@ def growth() -> str:
     for name, (rows, width, arithmetic_power, storage_power) in tqdm(LAYERS.items(), unit="layer"):
         sizes = (rows, width), (10 * rows, width), (rows, 10 * width)
         base, *larger = _measure(
-            "scaling", "any_layer", *({"name": name, "rows": r, "width": w} for r, w in sizes)
+            "scaling.run", "any_layer", *({"name": name, "rows": r, "width": w} for r, w in sizes)
         )
         times = [result.milliseconds / base.milliseconds for result in larger]
         memories = [result.peak_megabytes / base.peak_megabytes for result in larger]
@@ -135,7 +135,7 @@ def growth() -> str:
 
 
 def _first_call_seconds(layers: int, manifold: str | None) -> float:
-    net, input_shape = gluon_workloads.build("deep", (32, 16, layers), manifold)
+    net, input_shape = ours.build("deep", (32, 16, layers), manifold)
     x = batch(*input_shape)
     compiled(net)
     start = time.perf_counter()
@@ -161,7 +161,7 @@ def table_length() -> str:
         cases = (
             {"shape": (512, rows, 32), "manifold": manifold, "sparse": sparse} for rows in (10**5, 10**6)
         )
-        times = [result.milliseconds for result in _measure("gluon_workloads", "table", *cases)]
+        times = [result.milliseconds for result in _measure("speed.ours", "table", *cases)]
         lines.append(_tenfold(f"{manifold or 'plain Gluon'}, sparse_grad={sparse}", *times))
     return markdown(["a table's step, ms", "100,000 rows", "1,000,000 rows", "ratio"], lines)
 
@@ -175,13 +175,13 @@ def bilinear_after(first_batch: int) -> Workload:
 
 def first_batch() -> str:
     sizes = 1, 4096
-    results = _measure("scaling", "bilinear_after", *({"first_batch": size} for size in sizes))
+    results = _measure("scaling.run", "bilinear_after", *({"first_batch": size} for size in sizes))
     lines = [[size, f"{result.milliseconds:.0f}"] for size, result in zip(sizes, results)]
     return markdown(["first batch of ManifoldBilinear(1024, 16, 128)", "ms for a later batch of 4096"], lines)
 
 
 def _memory_over_a_long_run(penalty: bool) -> list[float]:
-    workload = gluon_workloads.training("dense", (32, 256, 160), "Stiefel", "adam", penalty)
+    workload = ours.training("dense", (32, 256, 160), "Stiefel", "adam", penalty)
     readings = []
     for steps in 1000, 10_000:
         for _ in range(steps):
@@ -205,7 +205,8 @@ PARTS = {
     for part in (inference_memory, training_memory, growth, depth, table_length, first_batch, leaks)
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     for name in parser.parse_args().parts:

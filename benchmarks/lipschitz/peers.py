@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from benchmarks import lipschitz_task as task
+from benchmarks.lipschitz import task
 
 import numpy as np
 import torch

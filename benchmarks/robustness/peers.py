@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from benchmarks import data, grid
-from benchmarks.torch_workloads import CDOPT_MANIFOLDS, make_optimizer
+from benchmarks import data
+from benchmarks.robustness import task as grid
+from benchmarks.speed.peers import CDOPT_MANIFOLDS, make_optimizer
 
 import geoopt
 import numpy as np

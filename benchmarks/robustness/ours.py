@@ -5,7 +5,8 @@ from __future__ import annotations
 from types import ModuleType
 
 import gluon_cdopt as gc
-from benchmarks import data, grid
+from benchmarks import data
+from benchmarks.robustness import task as grid
 
 import mxnet as mx
 from mxnet.gluon import nn

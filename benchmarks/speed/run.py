@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.harness import Measurement, compare, in_new_process
-from benchmarks.jobs import CASE_COLUMNS, JOBS
+from benchmarks.speed.task import CASE_COLUMNS, JOBS
 
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ def measure(path: Path, pattern: str, threads: int, time_limit: float) -> None:
 
 def main() -> None:
     # Every worker imports this module again, and none of them needs matplotlib.
-    from benchmarks import speed_report
+    from benchmarks.speed import report
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="benchmark-output", help="the folder to write to")
@@ -44,9 +44,5 @@ def main() -> None:
     for threads in () if options.report_only else options.threads:
         in_new_process(measure, path, options.jobs, threads, options.time_limit, threads=threads)
     rows = tables.read(path)
-    print(speed_report.details(rows), speed_report.summary(rows), sep="\n\n")
-    speed_report.chart(rows).savefig(options.output / "speed.png", dpi=110)
-
-
-if __name__ == "__main__":
-    main()
+    print(report.details(rows), report.summary(rows), sep="\n\n")
+    report.chart(rows).savefig(options.output / "speed.png", dpi=110)

@@ -9,9 +9,9 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks import lipschitz_task as task
 from benchmarks import tables
 from benchmarks.harness import Entry, Workload, compare
+from benchmarks.lipschitz import task
 
 from tqdm import tqdm
 
@@ -26,8 +26,8 @@ ACCURACY_FILE, TIME_FILE = "lipschitz-accuracy.csv", "lipschitz-time.csv"
 
 
 def _learner(contestant: str, seed: int) -> task.Learner:
-    side = "torch" if contestant in PEERS else "gluon"
-    return importlib.import_module(f"benchmarks.lipschitz_{side}").learner(contestant, seed)
+    side = "peers" if contestant in PEERS else "ours"
+    return importlib.import_module(f"benchmarks.lipschitz.{side}").learner(contestant, seed)
 
 
 def measure_accuracy(path: Path, contestants: list[str]) -> None:
@@ -51,7 +51,9 @@ def stepping(contestant: str) -> Workload:
 
 
 def measure_time(path: Path) -> None:
-    entries = {name: Entry("lipschitz", "stepping", {"contestant": name}) for name in (*CONTESTANTS, RELU)}
+    entries = {
+        name: Entry("lipschitz.run", "stepping", {"contestant": name}) for name in (*CONTESTANTS, RELU)
+    }
     rows = [
         {
             "contestant": name,
@@ -108,7 +110,3 @@ def main() -> None:
     print(table)
     if options.page:
         options.page.write_text(re.sub(r"\| network \|.*(\n\|.*)*", table, options.page.read_text()))
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gluon_cdopt as gc
-from benchmarks import lipschitz_task as task
+from benchmarks.lipschitz import task
 from gluon_cdopt.lipschitz import GroupSort, MarginLoss, OrthogonalConv2D, lipschitz_bound
 from gluon_cdopt.manifolds import Stiefel
 

@@ -1,0 +1,1 @@
+"""A certified classifier, with each library."""

@@ -1,0 +1,5 @@
+"""Worker processes cannot import a package's `__main__`, so the work is in `run`."""
+
+from benchmarks.lipschitz.run import main
+
+main()

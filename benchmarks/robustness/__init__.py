@@ -1,0 +1,1 @@
+"""Which optimizers and learning rates work."""

@@ -1,0 +1,1 @@
+"""Time beside the peers and plain Gluon."""
