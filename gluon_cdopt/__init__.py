@@ -27,6 +27,7 @@ from .nn.modrelu import ModReLU
 from .nn.rnn import ManifoldGRU, ManifoldGRUCell, ManifoldLSTM, ManifoldLSTMCell, ManifoldRNN, ManifoldRNNCell
 from .problem import Problem
 from .trainer import ManifoldTrainer
+from .training.muon import Muon
 
 __all__ = [
     "CenteredLayer",
@@ -51,6 +52,7 @@ __all__ = [
     "ManifoldTrainer",
     "ManifoldWarning",
     "ModReLU",
+    "Muon",
     "MyDense",
     "Problem",
     "TensorReduction",
