@@ -12,7 +12,7 @@ from .network import (
     raw_weight,
     unconstrain,
 )
-from .nn.basic import CenteredLayer, HalfFourier, MyDense, TensorReduction
+from .nn.basic import CenteredLayer, MyDense, TensorReduction
 from .nn.bilinear import ManifoldBiaffine, ManifoldBilinear
 from .nn.conv import (
     ManifoldConv1D,
@@ -23,6 +23,7 @@ from .nn.conv import (
     ManifoldConv3DTranspose,
 )
 from .nn.dense import ManifoldDense, ManifoldEmbedding
+from .nn.fourier import HalfFourier
 from .nn.modrelu import ModReLU
 from .nn.rnn import ManifoldGRU, ManifoldGRUCell, ManifoldLSTM, ManifoldLSTMCell, ManifoldRNN, ManifoldRNNCell
 from .problem import Problem

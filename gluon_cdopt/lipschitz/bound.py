@@ -19,8 +19,9 @@ from .._gluon import blocks, deconvolution, layers
 from .._gluon.layers import setting
 from .._gluon.parameter import is_constrained
 from ..nn import conv
-from ..nn.basic import CenteredLayer, HalfFourier, MyDense
+from ..nn.basic import CenteredLayer, MyDense
 from ..nn.dense import ManifoldDense
+from ..nn.fourier import HalfFourier
 from ..nn.modrelu import ModReLU
 from ._norms import Axis, convolution_norm, pooling_norm, spectral_norm
 from .conv import OrthogonalConv2D

@@ -11,11 +11,10 @@ import numpy as np
 from mxnet.gluon import HybridBlock
 
 from .. import _checks
-from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
 from .._gluon.blocks import state_without_graph
-from .._gluon.graphs import describe
-from .._kernels import linear, matmul
+from .._kernels import matmul
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import Transfer, per_output
@@ -159,43 +158,3 @@ class TensorReduction(_OneInput):
         form = BilinearForm((self.units, n, n), count_rows(inputs, n), is_trained(self.weight))
         y = form(rows, rows, legacy(weight).transpose((2, 0, 1)))
         return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))
-
-
-class HalfFourier(ChecksInputs):
-    """The leading half of the Fourier coefficients, from ``(*, n)`` to ``(*, n // 2, 2)``.
-
-    The last axis holds the real and imaginary parts of ``numpy.fft.fft(x)[..., :n // 2]``. MXNet has
-    no FFT on a CPU, so this is a product with an `n` by `n` matrix.
-
-    Parameters
-    ----------
-    in_units : int
-        The signal's length `n`, at least 2.
-
-    Examples
-    --------
-    >>> HalfFourier(4)(mx.nd.array([0, 1, 0, -1])).asnumpy().round(6).tolist()[1]
-    [0.0, -2.0]
-    """
-
-    __getstate__ = state_without_graph
-    _input_widths = {"in_units": 0}
-
-    def __init__(self, in_units: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.in_units = n = _checks.size("in_units", in_units)
-        if n < 2:
-            raise ValueError(f"in_units must be at least 2 for there to be a coefficient, got {n}")
-        angles = -2 * np.pi / n * (np.outer(np.arange(n // 2), np.arange(n)) % n)
-        self._basis = Constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).reshape(-1, n), "fourier")
-
-    def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
-        dtype = describe(x, now=True).dtype
-        if dtype == np.float16:
-            raise ValueError(f"{self.name} computes in float32 or float64, but its input is float16")
-        signals, half = floating(x, "float64" if dtype == np.float64 else "float32"), self.in_units // 2
-        rows = linear(signals.reshape((-1, self.in_units)), self._basis.like(signals), 2 * half)
-        return as_kind(restore_leading_axes(rows.reshape((-1, half, 2)), signals), is_numpy_kind(x))
-
-    def __repr__(self) -> str:
-        return f"HalfFourier({self.in_units} -> {self.in_units // 2} x 2)"
