@@ -7,8 +7,8 @@ import pickle
 from pathlib import Path
 
 import gluon_cdopt as gc
+from gluon_cdopt import lipschitz, transfers
 from gluon_cdopt import manifolds as m
-from gluon_cdopt import transfers
 from tests.support import array, nudge, numpy, ready, sequential, snapshot
 
 import mxnet as mx
@@ -64,6 +64,24 @@ def tied():
     return sequential(first, nn.Dense(6, params=first.params))
 
 
+def certified():
+    return sequential(
+        lipschitz.OrthogonalConv2D(4, 3, padding=1, padding_mode="circular", penalty_param=0.5),
+        lipschitz.GroupSort(),
+        lipschitz.OrthogonalConv2D(8, 3, strides=2, groups=2, activation="tanh"),
+        lipschitz.OrthogonalConv2D(4, 1, use_bias=False),
+        gc.ManifoldDense(3, manifold_class=m.SpectralBall),
+    )
+
+
+def mixed():
+    return sequential(nn.Dense(6, "tanh"), dense(6, m.Stiefel), dense(6, m.Stiefel), nn.Dense(2))
+
+
+def rayleigh(x):
+    return (mx.nd.array([3, 1, 2], dtype="float64") * x * x).sum()
+
+
 # By name: how to build the block, and the shapes of its inputs.
 BLOCKS = {
     "constants": (
@@ -117,6 +135,27 @@ BLOCKS = {
     "tied": (tied, [(4, 6)]),
     "free": (lambda: gc.ManifoldDense(3), [(4, 6)]),
 }
+BLOCKS_SINCE_0_2 = {
+    "sets": (
+        lambda: sequential(
+            dense(6, m.PositiveDefinite, min_eigenvalue=0.2),
+            dense(6, m.FixedRank, rank=2),
+            dense(6, m.SpectralBall, radius=0.5),
+            dense(6, m.Simplex),
+            dense(6, m.DoublyStochastic),
+            dense(6, m.PoincareBall, curvature=2),
+            dense(6, m.ComplexStiefel),
+            dense(4, m.Lorentz, curvature=2),
+        ),
+        [(4, 6)],
+    ),
+    "certified": (certified, [(2, 3, 6, 6)]),
+    "modrelu": (lambda: sequential(dense(4, m.Stiefel), gc.ModReLU()), [(4, 6)]),
+    "modrelu-cell": (
+        lambda: Unrolled(gc.ManifoldRNNCell(4, activation=gc.ModReLU(), manifold_class=m.Stiefel)),
+        [(2, 3, 5)],
+    ),
+}
 MANIFOLDS = [
     (m.Euclidean, (3, 4), {}),
     (m.Sphere, (2, 3), {}),
@@ -132,15 +171,42 @@ MANIFOLDS = [
     (m.SkewSymmetric, (3, 3), {}),
     (Ellipsoid, (2, 3), {}),
 ]
+MANIFOLDS_SINCE_0_2 = [
+    (m.PositiveDefinite, (2, 3, 3), {"min_eigenvalue": 0.2}),
+    (m.FixedRank, (6, 4), {"rank": 2}),
+    (m.SpectralBall, (3, 5), {"radius": 0.5}),
+    (m.Simplex, (3, 4), {}),
+    (m.DoublyStochastic, (4, 4), {}),
+    (m.Lorentz, (4, 3), {"curvature": 2}),
+    (m.PoincareBall, (4, 3), {"curvature": 2}),
+    (m.ComplexStiefel, (6, 4), {}),
+]
+TRAINERS = {"trained": gc.ManifoldTrainer, "trained-by-stock": mx.gluon.Trainer}
 
 
-def _block_that_ran(name):
-    build, shapes = BLOCKS[name]
+def _block_that_ran(name, drift=0.01):
+    build, shapes = {**BLOCKS, **BLOCKS_SINCE_0_2}[name]
     block = ready(build(), init=mx.init.Normal(0.3))
     inputs = [np.random.randint(7, size=s) if name == "embedding" else np.random.randn(*s) for s in shapes]
     block(*map(array, inputs))
     for param in block.collect_params().values():
-        nudge(param, 0.01)
+        nudge(param, drift)
+    return _beside_its_results(block, inputs)
+
+
+def _block_in_training(trainer_class):
+    """Its plain parameters refer to their trainer."""
+    block, x = ready(mixed(), init=mx.init.Normal(0.3)), np.random.randn(4, 6)
+    trainer = trainer_class(block.collect_params(), "adam", {"learning_rate": 0.002})
+    for _ in range(3):
+        with mx.autograd.record():
+            loss = (block(array(x)) - 1) ** 2
+        loss.backward()
+        trainer.step(len(x))
+    return _beside_its_results(block, [x]), trainer
+
+
+def _beside_its_results(block, inputs):
     return {
         "block": block,
         "inputs": inputs,
@@ -173,6 +239,22 @@ def write(folder):
     hybridized["block"].hybridize()
     hybridized["block"](*map(array, hybridized["inputs"]))
     contents["hybridized"] = hybridized
+
+    contents.update({name: _block_that_ran(name, drift=0.002) for name in BLOCKS_SINCE_0_2})
+    contents["bare-sets"] = [_bare_manifold(*case) for case in MANIFOLDS_SINCE_0_2]
+    net, inputs = contents["certified"]["block"], contents["certified"]["inputs"]
+    contents["certified"]["bound"] = float(lipschitz.lipschitz_bound(net, inputs[0].shape))
+    contents["certified-frozen"] = _beside_its_results(gc.freeze(net), inputs)
+    contents["certified-deferred"] = [certified(), ready(certified())]
+    loss, logits = lipschitz.MarginLoss(0.5, 0.25), np.random.randn(3, 4)
+    contents["margin-loss"] = loss, logits, numpy(loss(array(logits), array([0, 3, 1])))
+    problem = gc.Problem(m.Sphere((3,)), rayleigh, beta=5)
+    contents["problem"] = problem, problem.solve([1, 1, 1])
+    movements = gc.constrain(ready(sequential(nn.Dense(2, in_units=3), nn.Dense(2))), "*.weight", m.Stiefel)
+    contents["movements"] = movements, dict(movements)
+    trainers = {}  # They must outlive the pickling.
+    for name, trainer_class in TRAINERS.items():
+        contents[name], trainers[name] = _block_in_training(trainer_class)
 
     Path(folder).mkdir()
     for name, content in contents.items():

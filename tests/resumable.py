@@ -31,11 +31,11 @@ class Network(mx.gluon.HybridBlock):
         return self.join(self.left(x), self.right(self.widen(x)))
 
 
-def start(width, optimizer):
+def start(width, optimizer, trainer_class=gc.ManifoldTrainer):
     net = ready(Network(width), hybrid=True)
     options = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(3, 0.8), "learning_rate": 0.01}
     momentum = {"momentum": 0.9} if optimizer == "sgd" else {}
-    return net, gc.ManifoldTrainer(net.collect_params(), optimizer, {**options, **momentum})
+    return net, trainer_class(net.collect_params(), optimizer, {**options, **momentum})
 
 
 def train(net, trainer, batches):
@@ -62,6 +62,34 @@ def second_half(folder, width=4, optimizer="adam"):
     return train(net, trainer, BATCHES[10:])
 
 
+def penalized():
+    """A network that only a weak penalty holds."""
+    net = ready(Network(4))
+    for layer in net.left, net.widen, net.right, net.join:
+        layer.penalty_param, layer.restore = 1e-3, False
+    return net
+
+
+def _release_far_checkpoint(folder):
+    net = penalized()
+    trainer = mx.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.03})
+    for x in BATCHES:
+        with mx.autograd.record():
+            loss = (net(array(x)) - 1) ** 2 + gc.get_quad_penalty(net)
+        loss.backward()
+        trainer.step(len(x))
+    net.save_parameters(f"{folder}/far.params")
+    np.save(f"{folder}/far-output.npy", numpy(net(array(BATCHES[0]))))
+
+
+def _release_stock_states(folder):
+    net, trainer = start(4, "adam", mx.gluon.Trainer)
+    train(net, trainer, BATCHES[:3])
+    net.save_parameters(f"{folder}/stock.params")
+    trainer.save_states(f"{folder}/stock.states")
+    np.savez(f"{folder}/stock-next.npz", **train(net, trainer, BATCHES[3:4]))
+
+
 def release(folder):
     Path(folder).mkdir(parents=True)
     net, trainer = first_half(folder)
@@ -70,6 +98,8 @@ def release(folder):
         model.export(f"{folder}/{prefix}")
     np.savez(f"{folder}/final.npz", **train(net, trainer, BATCHES[10:]))
     pickled.write(f"{folder}/pickles")
+    _release_stock_states(folder)
+    _release_far_checkpoint(folder)
 
 
 if __name__ == "__main__":

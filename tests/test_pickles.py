@@ -3,6 +3,7 @@
 import pickle
 
 from gluon_cdopt import ManifoldTrainer, feasibility_report, freeze, get_quad_penalty, unconstrain
+from gluon_cdopt.lipschitz import lipschitz_bound
 from gluon_cdopt.manifolds import GeneralizedStiefel, Stiefel
 from tests import pickled
 from tests.oracles import effective_rows
@@ -13,11 +14,25 @@ import numpy as np
 import pytest
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
+BLOCKS = [*pickled.BLOCKS, *pickled.BLOCKS_SINCE_0_2, *pickled.TRAINERS, "certified-frozen"]
+SINCE_0_2 = {*pickled.BLOCKS_SINCE_0_2, "certified-frozen", "certified-deferred"}
+SINCE_0_2 |= {"bare-sets", "margin-loss", "problem", "movements"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def load(request):
-    return lambda name: pickle.loads((request.param / "pickles" / f"{name}.pickle").read_bytes())
+    def load(name):
+        if request.param.name == "0.1.0" and name in SINCE_0_2:
+            pytest.skip("that release had no such object")
+        return pickle.loads((request.param / "pickles" / f"{name}.pickle").read_bytes())
+
+    return load
+
+
+def mark_plain_parameters(net):
+    """Gluon's own parameters come out of any pickle unknown to autograd."""
+    for layer in net[0], net[3]:
+        layer.weight._init_grad(), layer.bias._init_grad()
 
 
 def assert_trains(block, inputs):
@@ -31,7 +46,7 @@ def assert_trains(block, inputs):
     assert all(row.effective <= 1e-3 for row in feasibility_report(block).values())
 
 
-@pytest.mark.parametrize("name", [*pickled.BLOCKS, "hybridized"])
+@pytest.mark.parametrize("name", [*BLOCKS, "hybridized"])
 def test_a_block_computes_and_trains(load, name, hybrid):
     saved = load(name)
     block, inputs = saved["block"], [array(values) for values in saved["inputs"]]
@@ -40,10 +55,12 @@ def test_a_block_computes_and_trains(load, name, hybrid):
     assert_close(get_quad_penalty(block), saved["penalty"])
     block.hybridize(hybrid)
     assert_close(block(*inputs), saved["output"])
+    if name in pickled.TRAINERS:
+        mark_plain_parameters(block)
     assert_trains(block, inputs)
 
 
-@pytest.mark.parametrize("name", pickled.BLOCKS)
+@pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_prints_pickles_again_and_sheds_its_constraints(load, name):
     saved = load(name)
     block, inputs = pickle.loads(pickle.dumps(saved["block"])), [array(x) for x in saved["inputs"]]
@@ -69,8 +86,55 @@ def test_a_deferred_block_finds_its_shapes(load, initialized, hybrid):
     assert_trains(net, [x])
 
 
-def test_bare_manifolds(load, mode):
-    for saved, (cls, shape, args) in zip(load("manifolds"), pickled.MANIFOLDS):
+@pytest.mark.parametrize("name", pickled.TRAINERS)
+def test_the_trainer_that_came_along_with_a_block_keeps_its_state(load, name):
+    saved = load(name)
+    block, x = saved["block"], array(saved["inputs"][0])
+    trainer = block[0].weight._trainer
+    assert isinstance(trainer, pickled.TRAINERS[name])
+    assert (trainer.optimizer.num_update, trainer.learning_rate) == (3, 0.002)
+    assert len(trainer._updaters[0].states) == len(snapshot(block))
+    assert_close(block(x), saved["output"])
+
+
+def test_a_certified_network_keeps_its_bound(load):
+    saved, frozen = load("certified"), load("certified-frozen")["block"]
+    for net in saved["block"], frozen:
+        assert lipschitz_bound(net, saved["inputs"][0].shape) == pytest.approx(saved["bound"], rel=0.01)
+
+
+@pytest.mark.parametrize("initialized", [False, True])
+def test_a_deferred_certified_network_finds_its_shapes(load, initialized, hybrid):
+    net, x = load("certified-deferred")[initialized], normal(2, 3, 6, 6)
+    if not initialized:
+        net.initialize()
+    net.hybridize(hybrid)
+    assert net(x).shape == (2, 3)
+    assert_close(np.linalg.norm(numpy(net[0](x))), np.linalg.norm(numpy(x)))
+    assert_trains(net, [x])
+
+
+def test_a_margin_loss(load):
+    loss, logits, expected = load("margin-loss")
+    assert_close(loss(array(logits), array([0, 3, 1])), expected)
+
+
+def test_a_problem_and_its_result(load):
+    problem, result = load("problem")
+    assert result.success and result.fun == pytest.approx(1)
+    assert_close(problem.solve([1, 1, 1]).x, result.x)
+
+
+def test_what_constrain_returned(load):
+    movements, expected = load("movements")
+    assert movements == expected and "no values yet" in repr(movements)
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"), [("manifolds", pickled.MANIFOLDS), ("bare-sets", pickled.MANIFOLDS_SINCE_0_2)]
+)
+def test_bare_manifolds(load, name, cases, mode):
+    for saved, (cls, shape, args) in zip(load(name), cases):
         manifold, X = saved["manifold"], saved["X"]
         assert (type(manifold), manifold.var_shape) == (cls, shape)
         assert_close(manifold.A(X), saved["A"], 1e-12)

@@ -4,12 +4,13 @@ from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
 from tests import resumable
 from tests.support import ROOT, array, assert_close, assert_same_weights, load_export, ready, run_python
 
+import mxnet as mx
 import numpy as np
 import pytest
 
-each_release = pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/released").iterdir()), ids=lambda f: f.name
-)
+RELEASES = sorted((ROOT / "tests/released").iterdir())
+each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda f: f.name)
+since_0_2 = pytest.mark.parametrize("folder", RELEASES[1:], ids=lambda f: f.name)
 
 
 @pytest.mark.parametrize(("width", "optimizer"), [(4, "adam"), (MAX_COLUMNS_WITHOUT_PROBES + 2, "sgd")])
@@ -37,3 +38,27 @@ def test_a_released_trainer_state_resumes(folder):
 def test_a_released_export_runs(folder, prefix):
     output = load_export(folder, prefix=prefix)(array(resumable.BATCHES[0]))
     assert_close(output, np.load(folder / f"{prefix}-output.npy"))
+
+
+@since_0_2
+@pytest.mark.filterwarnings("ignore:.* was loaded off")
+def test_a_stock_trainers_states_resume(folder):
+    net, trainer = resumable.start(4, "adam", mx.gluon.Trainer)
+    net.load_parameters(str(folder / "stock.params"))
+    trainer.load_states(str(folder / "stock.states"))
+    weights, expected = (
+        resumable.train(net, trainer, resumable.BATCHES[3:4]),
+        np.load(folder / "stock-next.npz"),
+    )
+    assert trainer.optimizer.num_update == 4
+    for name in filter(lambda name: name.endswith("bias"), weights):  # The others are now restored too.
+        assert_close(weights[name], expected[name], 2e-4)
+
+
+@since_0_2
+@pytest.mark.filterwarnings("ignore:.* was loaded off")
+def test_a_far_checkpoint_predicts_what_it_did_under_the_penalty_alone(folder, hybrid):
+    net = resumable.penalized()
+    net.hybridize(hybrid)
+    net.load_parameters(str(folder / "far.params"))
+    assert_close(net(array(resumable.BATCHES[0])), np.load(folder / "far-output.npy"))
