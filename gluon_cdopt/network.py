@@ -303,7 +303,8 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     """An independent copy of a network with projected weights and no constraint operators.
 
     Its checkpoint loads into the same architecture built from stock layers, and its export runs
-    without this package. `net` is untouched.
+    without this package. `net` is untouched. Each block of the copy that has a method ``on_freeze()`` then
+    gets that called, to compute once whatever depends on its weights alone. A second call must do no harm.
 
     Parameters
     ----------
@@ -339,6 +340,6 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     for name, param in _constrained(frozen).items():
         param.impose(Constraint(), projected[name])
     for _, block in list(blocks.walk(frozen)):
-        if hasattr(block, "_bake"):  # It builds its kernel from several weights, which need happen only once.
-            block._bake()
+        if hasattr(block, "on_freeze"):
+            block.on_freeze()
     return frozen

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-from mxnet.gluon import Block, Parameter
+from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
 from . import deconvolution
@@ -22,12 +21,6 @@ def setting(layer: Block, name: str) -> Any:
 
 def children(block: Block) -> dict[str, Block]:
     return block._children
-
-
-def copies(param: Parameter) -> list[np.ndarray]:
-    """The raw values on each context."""
-    deconvolution.wait_until_readable()
-    return [array.asnumpy() for array in param._data]
 
 
 def has_hooks(block: Block) -> bool:

@@ -18,9 +18,12 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from .._arrays import Tensor, operators
 from .._checks import Shape
 from ..transfers import Rearrangement, identity, per_output
+from ._norms import spectral_norm
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,15 @@ class Factorization:
             matrices = (x.reshape((self.groups, self._width, -1)) for x in (expansion_weight, kernel))
             kernel = operators(kernel).batch_dot(*matrices, transpose_a=True)
         return self._transposed(kernel, self.inputs, self.outputs, self.kernel_size)
+
+    def norm(self, projector_weight: np.ndarray | None = None, **others: np.ndarray) -> float:
+        """The product of the factors' norms as convolutions, whether they are orthogonal or not."""
+        by_group = (factor.reshape(self.groups, len(factor) // self.groups, -1) for factor in others.values())
+        norms = list(map(spectral_norm, by_group))
+        # At any frequency, an eigenvalue p of P gives the two taps a gain of at most |p| + |1 - p|.
+        for bases in () if projector_weight is None else np.split(projector_weight, len(self._moves)):
+            norms.append(max(1, 2 * spectral_norm(bases) ** 2 - 1))
+        return math.prod(norms)
 
     def _transposed(self, kernel: Tensor, rows: int, columns: int, size: Shape) -> Tensor:
         swapped = kernel.reshape((self.groups, rows, columns, -1)).transpose((0, 2, 1, 3))

@@ -8,7 +8,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block, HybridBlock, Parameter, nn
+from mxnet.gluon import Block, HybridBlock, nn
 from mxnet.gluon.contrib.nn import Identity
 from mxnet.ndarray import NDArray
 
@@ -17,13 +17,13 @@ from .._arrays import from_numpy, in_current_mode
 from .._checks import Shape
 from .._gluon import blocks, deconvolution, layers
 from .._gluon.layers import setting
-from .._gluon.parameter import is_constrained
 from ..nn import conv
 from ..nn.basic import CenteredLayer, MyDense
 from ..nn.dense import ManifoldDense
 from ..nn.fourier import HalfFourier
 from ..nn.modrelu import ModReLU
 from ._norms import Axis, convolution_norm, pooling_norm, spectral_norm
+from ._weights import NoBound, on_each_context, served
 from .conv import OrthogonalConv2D
 from .sorting import GroupSort
 
@@ -38,40 +38,19 @@ STATED = "lipschitz_constant"
 Rule = Callable[[Any, Shape, Shape], float]
 
 
-class _NoBound(Exception):
-    """Why a rule cannot vouch for its layer."""
-
-
-def _finite(values: Any) -> np.ndarray:
-    result = _checks.real_array("weights", values)
-    if not np.isfinite(result).all():
-        raise _NoBound("its weights hold NaN or infinity")
-    return result
-
-
-def _effective(param: Parameter) -> np.ndarray:
-    first, *others = map(_finite, layers.copies(param))
-    if not all(np.array_equal(first, other) for other in others):
-        raise _NoBound(f"the copies of {param.name} on {param.list_ctx()} differ")
-    return _finite(param.effective(param.raw())) if is_constrained(param) else first
-
-
 def _dense(layer: Any, *_: Shape) -> float:
-    return spectral_norm(_effective(layer.weight)) * ROUNDING_MARGIN
+    return spectral_norm(served(layer.weight)) * ROUNDING_MARGIN
 
 
 def _convolution(layer: Any, inputs: Shape, outputs: Shape) -> float:
-    options, is_ours = blocks.operator_options(layer), isinstance(layer, OrthogonalConv2D)
+    options = blocks.operator_options(layer)
     if options["layout"][1] != "C":
-        raise _NoBound(f"its layout {options['layout']} does not have the channels first")
+        raise NoBound(f"its layout {options['layout']} does not have the channels first")
     if isinstance(layer, deconvolution.TRANSPOSED_CONVOLUTIONS):
         inputs, outputs = outputs, inputs  # It is the adjoint of that convolution.
-    weights = list(map(_effective, layer._weights if is_ours else [layer.weight]))
-    kernel = _finite(layer._current_kernel()) if is_ours else weights[0]
-    wraps = map(bool, layer._wrapping if is_ours else [0] * len(inputs))
     settings = (options[key] for key in ("kernel", "stride", "pad", "dilate"))
-    axes = list(map(Axis, inputs[2:], outputs[2:], *settings, wraps))
-    return convolution_norm(kernel, options["num_group"], axes) * ROUNDING_MARGIN
+    axes = list(map(Axis, inputs[2:], outputs[2:], *settings))
+    return convolution_norm(served(layer.weight), options["num_group"], axes) * ROUNDING_MARGIN
 
 
 def _pooling(layer: Any, inputs: Shape, outputs: Shape) -> float:
@@ -87,22 +66,22 @@ def _pooling(layer: Any, inputs: Shape, outputs: Shape) -> float:
 
 def _batch_norm(layer: Any, *_: Shape) -> float:
     options = blocks.operator_options(layer)
-    variances = _finite(layers.copies(layer.running_var)) + options["eps"]  # Each context keeps its own.
+    variances = on_each_context(layer.running_var) + options["eps"]  # Each context keeps its own.
     if variances.min() <= 0:
-        raise _NoBound("a running variance plus epsilon is not positive")
-    gains = 1 if options["fix_gamma"] else np.abs(_effective(layer.gamma))
+        raise NoBound("a running variance plus epsilon is not positive")
+    gains = 1 if options["fix_gamma"] else np.abs(served(layer.gamma))
     return (gains / np.sqrt(variances)).max() * ROUNDING_MARGIN
 
 
 def _activation(layer: Any, *_: Shape) -> float:
     if (name := setting(layer, "act_type")) not in SLOPES:
-        raise _NoBound(f"the slope of {name!r} is not known")
+        raise NoBound(f"the slope of {name!r} is not known")
     return SLOPES[name]
 
 
 def _modrelu(layer: Any, *_: Shape) -> float:
-    if _effective(layer.bias).max() > 0:
-        raise _NoBound("it jumps at zero wherever its bias is positive")
+    if served(layer.bias).max() > 0:
+        raise NoBound("it jumps at zero wherever its bias is positive")
     return 1
 
 
@@ -119,7 +98,7 @@ _ACTIVATIONS: dict[type, Rule] = {
     nn.Activation: _activation,
     nn.LeakyReLU: lambda layer, *_: max(1, abs(setting(layer, "alpha"))),
     nn.ELU: lambda layer, *_: max(1, abs(setting(layer, "alpha"))),
-    nn.PReLU: lambda layer, *_: max(1, np.abs(_effective(layer.alpha)).max()),
+    nn.PReLU: lambda layer, *_: max(1, np.abs(served(layer.alpha)).max()),
     nn.SELU: _always(SELU_SLOPE),
     nn.GELU: _always(GELU_SLOPE),
     nn.Swish: _always(SWISH_SLOPE),
@@ -131,7 +110,7 @@ _RULES: dict[type, Rule] = {
     **dict.fromkeys([nn.Dense, ManifoldDense, MyDense], _dense),
     **dict.fromkeys(_named(nn, "Conv{}D", "Conv{}DTranspose"), _convolution),
     **dict.fromkeys(_named(conv, "ManifoldConv{}D", "ManifoldConv{}DTranspose"), _convolution),
-    OrthogonalConv2D: _convolution,
+    OrthogonalConv2D: lambda conv, inputs, _: OrthogonalConv2D.operator_norm(conv, inputs) * ROUNDING_MARGIN,
     **dict.fromkeys(_named(nn, "MaxPool{}D", "AvgPool{}D", "GlobalMaxPool{}D", "GlobalAvgPool{}D"), _pooling),
     **dict.fromkeys([nn.BatchNorm, nn.BatchNormReLU], _batch_norm),
     **dict.fromkeys([nn.Flatten, nn.Dropout, Identity, CenteredLayer], _always(1)),
@@ -215,7 +194,7 @@ def _bound(block: Block, path: str, x: NDArray) -> tuple[float, NDArray]:
         y = _run(block, path, x)
         try:
             bound = float(_RULES[known](block, x.shape, y.shape))
-        except _NoBound as cause:
+        except NoBound as cause:
             raise ValueError(f"cannot vouch for {_naming(block, path)}: {cause}") from None
         if _act(block) is not None:
             bound *= _bound(block.act, f"{path}.act", y)[0]

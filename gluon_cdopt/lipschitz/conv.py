@@ -11,7 +11,6 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import nn
-from mxnet.ndarray import NDArray
 
 from .. import _checks
 from .._arrays import Tensor, in_current_mode, legacy, operators
@@ -19,9 +18,12 @@ from .._checks import Shape
 from .._gluon import layers
 from .._gluon.graphs import describe
 from ..manifolds import Stiefel
+from ..network import effective_weight
 from ..nn._base import ConstrainedLayer
 from ..nn._inputs import check_input, floating
 from ._factors import Factorization, PerGroup
+from ._norms import Axis, convolution_norm
+from ._weights import served
 from .sorting import in_runs
 
 
@@ -213,11 +215,6 @@ class OrthogonalConv2D(ConstrainedLayer):
             return legacy(weight)
         return self._factorization.kernel(**{name: legacy(factor) for name, factor in factors.items()})
 
-    def _current_kernel(self) -> NDArray:
-        names = ["weight"] if hasattr(self, "weight") else self._declared.shapes
-        with mx.autograd.pause():
-            return self._kernel(**{name: p.effective(p.raw()) for name, p in zip(names, self._weights)})
-
     def hybrid_forward(
         self, F: ModuleType, x: Tensor, bias: Tensor | None = None, **weights: Tensor
     ) -> Tensor:
@@ -228,10 +225,25 @@ class OrthogonalConv2D(ConstrainedLayer):
         y = in_current_mode(F.Convolution(x, self._kernel(**weights), legacy(bias), name="fwd", **options))
         return y if self.act is None else self.act(y)
 
-    def _bake(self) -> None:
-        """For `freeze`: hold the kernel in place of its factors."""
+    def on_freeze(self) -> None:
+        """Hold the kernel in place of its factors. `freeze` calls this on its copy."""
         if not hasattr(self, "weight"):
-            layers.replace_parameters(self, self._declared.shapes, "weight", self._current_kernel().copy())
+            factors = {name: getattr(self, name) for name in self._declared.shapes}
+            with mx.autograd.pause():
+                kernel = self._kernel(**{n: effective_weight(p, p.list_ctx()[0]) for n, p in factors.items()})
+                layers.replace_parameters(self, factors, "weight", kernel.copy())
+
+    def operator_norm(self, input_shape: Shape) -> float:
+        """An upper bound on the norm of the convolution, without its activation, for `input_shape`."""
+        if not hasattr(self, "weight"):
+            factors = {name: served(getattr(self, name)) for name in self._declared.shapes}
+            return self._declared.norm(**factors)
+        settings = (self._kwargs[key] for key in ("kernel", "stride", "pad", "dilate"))
+        axes = [
+            Axis(length, (length + 2 * p - d * (k - 1) - 1) // s + 1, k, s, p, d, bool(wraps))
+            for length, k, s, p, d, wraps in zip(input_shape[2:], *settings, self._wrapping)
+        ]
+        return convolution_norm(served(self.weight), self._declared.groups, axes)
 
     def _describe(self) -> str:
         options = self._kwargs

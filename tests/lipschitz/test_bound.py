@@ -192,8 +192,8 @@ class Skipping(nn.HybridSequential):
 
 
 class OwnHelper(OrthogonalConv2D):
-    def _current_kernel(self):
-        return 0 * super()._current_kernel()
+    def _kernel(self, **weights):
+        return 2 * super()._kernel(**weights)
 
 
 class Tripling(nn.HybridBlock):
@@ -239,7 +239,7 @@ UNPROVABLE = {
     ],
     "replaces forward": [Skipping, lambda: changed(lambda layer: setattr(layer, "forward", lambda x: 2 * x))],
     "replaces __call__": [CalledTwice],
-    "replaces _current_kernel": [lambda: OwnHelper(4, 1)],
+    "replaces _kernel": [lambda: OwnHelper(4, 1)],
     "hook": [
         lambda: changed(lambda layer: layer.register_forward_hook(print)),
         lambda: changed(lambda layer: layer.register_forward_pre_hook(print)),

@@ -112,6 +112,17 @@ def test_freezing_gives_a_stock_convolution(name, mode, hybrid, tmp_path):
         assert exported_operators(frozen, tmp_path) == ["Convolution", "Convolution", "Activation"]
 
 
+def test_any_block_may_prepare_its_frozen_copy():
+    class Cached(gc.ManifoldDense):
+        def on_freeze(self):
+            self.found = numpy(self.weight)
+
+    net = ready(sequential(Cached(2, in_units=3, manifold_class=Stiefel)))
+    found = gc.freeze(net)[0].found
+    assert_close(found @ found.T, np.eye(2))
+    assert not hasattr(net[0], "found")
+
+
 def test_circular_padding_is_numpys_wrap():
     layer = ready(OrthogonalConv2D(3, (3, 5), padding=(1, 2), padding_mode="circular", use_bias=False))
     x = np.random.standard_normal((2, 2, 4, 5))
