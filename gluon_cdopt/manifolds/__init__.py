@@ -1,7 +1,7 @@
 """The manifolds, and the tools for writing another."""
 
 from .._arrays import Constant, operators
-from .base import Manifold
+from .base import Manifold, in_numpy
 from .check import check_manifold
 from .complex_stiefel import ComplexStiefel
 from .doubly_stochastic import DoublyStochastic
@@ -42,5 +42,6 @@ __all__ = [
     "Symmetric",
     "SymplecticStiefel",
     "check_manifold",
+    "in_numpy",
     "operators",
 ]

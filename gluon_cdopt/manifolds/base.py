@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import mxnet as mx
@@ -16,13 +16,15 @@ from mxnet.symbol import Symbol
 from .. import _arrays, _checks
 from .._arrays import Tensor
 from .._checks import Shape
-from .._kernels import SMALL_ARRAY, capped, norm, squared_norm, squared_norms
+from .._kernels import norm, squared_norm, squared_norms
 from ..errors import InfeasibleWeightError
 from . import _numerical
 
 MAX_RESTORING_PASSES = 12
 # Restoring that moves a point by more than this share of its norm is no longer a correction.
 MAX_CORRECTION = 0.1
+# From this length, a call of BLAS for each row is faster than NumPy's own loop.
+MIN_ROW_FOR_BLAS = 64
 
 Fold = Callable[[Tensor], Tensor]
 
@@ -33,6 +35,7 @@ _SHORT_CUTS = {
     "fold": _FORMULAS,
     "squared_violation": _FORMULAS,
     "restore": _FORMULAS,
+    "has_constant_norm": _FORMULAS,
     "any_batch": (*_PROJECTIONS, "cap_step", "restore"),
     "for_transpose": (*_PROJECTIONS, "cap_step", "restore"),
 }
@@ -47,17 +50,82 @@ class DegeneratePoint(Exception):
 
 
 def _on_variables(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
-    @functools.wraps(method)
-    def in_either_dialect(self: Any, X: Tensor) -> Tensor:
-        try:
-            return _arrays.legacy(method(self, X))
-        except TypeError:
-            if not mx.npx.is_np_array():
-                raise
-            # A subclass written with mx.np functions, which refuse legacy arrays.
-            return _arrays.legacy(method(self, X.as_np_ndarray()))
+    return _arrays.any_array(
+        functools.wraps(method)(lambda *args: _arrays.legacy(method(*args))), "var_shape"
+    )
 
-    return _arrays.any_array(in_either_dialect, "var_shape")
+
+def in_numpy(method: Callable[..., Any]) -> Any:
+    """Mark a `cap_step` or `restore` as written for NumPy arrays, which is how the trainer holds them.
+
+    Such a method may overwrite its last array (`new`, or `X`) and return it. Called with MXNet arrays,
+    it works on copies and answers in kind.
+
+    Examples
+    --------
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> class Cautious(Sphere):
+    ...     @in_numpy
+    ...     def cap_step(self, old, new, fraction):
+    ...         return np.clip(new, old - fraction, old + fraction, out=new)
+    >>> Cautious((2,)).cap_step(mx.nd.array([1, 0]), mx.nd.array([1, 3]), 0.25).asnumpy().tolist()
+    [1.0, 0.25]
+    """
+
+    @functools.wraps(method)
+    def on_either(self: Manifold, *args: Any, **kwargs: Any) -> Any:
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, NDArray)]
+        if not given:
+            return method(self, *args, **kwargs)
+        with np.errstate(all="ignore"):
+            end = method(self, *map(_to_numpy, args), **{k: _to_numpy(x) for k, x in kwargs.items()})
+        if end is None or np.array_equal(end, given[-1].asnumpy()):
+            return None if end is None else given[-1]
+        return _arrays.from_numpy(end, given[-1].dtype, given[-1].context)
+
+    vars(on_either)["takes_numpy"] = True
+    return on_either
+
+
+def _in_mxnet(method: Callable[..., Any]) -> Any:
+    """Let a `cap_step` or `restore` that is written for MXNet arrays take NumPy's too."""
+
+    @functools.wraps(method)
+    def on_either(self: Manifold, *args: Any, **kwargs: Any) -> Any:
+        if not (args and isinstance(args[0], np.ndarray)):
+            return method(self, *args, **kwargs)
+        arrays = (_arrays.from_numpy(x) if isinstance(x, np.ndarray) else x for x in args)
+        end = method(self, *arrays, **kwargs)
+        if isinstance(end, Generator):  # It yields the arrays whose values it wants.
+            try:
+                wanted = next(end)
+                while True:
+                    wanted = end.send([array.asnumpy() for array in wanted])
+            except StopIteration as finished:
+                end = finished.value
+        return _to_numpy(end)
+
+    vars(on_either)["takes_numpy"] = True
+    return on_either
+
+
+def _is_recorded(X: NDArray) -> bool:
+    try:
+        mx.autograd.get_symbol(X)
+    except mx.MXNetError:
+        return False
+    return True
+
+
+def _to_numpy(value: Any) -> Any:
+    return value.asnumpy() if isinstance(value, NDArray) else value
+
+
+def row_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The inner product of each row of the matrix `a` with that of `b`, with shape ``(rows, 1)``."""
+    if a.shape[1] < MIN_ROW_FOR_BLAS:
+        return np.einsum("ij,ij->i", a, b)[:, None]
+    return (a[:, None, :] @ b[:, :, None])[:, 0]
 
 
 class Manifold:
@@ -69,8 +137,9 @@ class Manifold:
     `operators`), and their result is converted back to the caller's kind of array.
 
     The rest is optional, and is all that the built-in manifolds use to be fast: the attributes below,
-    `start_from`, `closed_form_projection`, `squared_violation`, `fold`, `for_transpose`, `cap_step`
-    and `restore`. A subclass that changes a formula does not inherit the short cuts that rest on it.
+    `start_from`, `closed_form_projection`, `squared_violation`, `fold`, `for_transpose`,
+    `riemannian_gradient`, `cap_step` and `restore`. A subclass that changes a formula does not inherit
+    the short cuts that rest on it.
 
     Parameters
     ----------
@@ -92,6 +161,16 @@ class Manifold:
         maps and trains only the rows that a batch looks up.
     has_inequalities : bool
         Whether the set has a boundary. `A` does not dissolve it, and `C` includes the distance beyond it.
+    has_constant_norm : bool
+        Whether all its points have one norm, so that weight decay cannot matter, and is skipped.
+    has_own_metric : bool
+        Whether the optimizer is given `riemannian_gradient` in place of the gradient.
+    one_rate_per_block : bool
+        Whether an optimizer must scale all entries of a block alike. By default, `has_inequalities`:
+        at an optimum on the boundary the gradient points straight out, and must not be turned.
+    is_spectral : bool
+        Whether the set is given by its matrices' singular values or eigenvalues. `Muon` keeps the
+        gradient's singular vectors, so its steps need no such care there.
     members : int
         How many weights, or rows of a table, such a copy holds along its first axis.
 
@@ -108,14 +187,19 @@ class Manifold:
     block_axes: int | None = None
     any_batch = False
     has_inequalities = False
+    has_constant_norm = False
+    has_own_metric = False
+    one_rate_per_block: bool = property(lambda self: self.has_inequalities)  # type: ignore[assignment]
+    is_spectral = False
     members = 1
 
     def __init_subclass__(cls) -> None:
-        if "_closed_form_projection" in vars(cls):  # Its name in 0.1.0.
-            cls.closed_form_projection = vars(cls)["_closed_form_projection"]  # type: ignore[method-assign]
         for name in ("C", "A", "project"):
             if name in vars(cls):
                 setattr(cls, name, _on_variables(vars(cls)[name]))
+        for name in ("cap_step", "restore"):
+            if not hasattr(getattr(cls, name), "takes_numpy"):
+                setattr(cls, name, _in_mxnet(getattr(cls, name)))
 
         def depth(name: str) -> float:
             return next((i for i, base in enumerate(cls.__mro__) if name in vars(base)), math.inf)
@@ -153,7 +237,14 @@ class Manifold:
         ------
         InfeasibleWeightError
             If `X` is not finite, or too degenerate (zero, rank-deficient) to have a projection.
+        RuntimeError
+            If `X` is being recorded, since its gradient would be lost.
         """
+        if mx.autograd.is_recording() and _is_recorded(X):
+            raise RuntimeError(
+                f"project of {self!r} is not differentiable, and would cut the gradient of its argument. "
+                "Use A, which is, or project X.detach()"
+            )
         values = X.asnumpy().astype(np.float64)
         if not np.isfinite(values).all():
             raise InfeasibleWeightError(f"cannot project onto {self!r}: the point holds NaN or infinity")
@@ -238,35 +329,55 @@ class Manifold:
         """The same set written for ``X.T``, where that spares a layout its two transpositions."""
         return None
 
-    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
-        """The end of the step from `old` to `new`, cut to `fraction` of each block's norm. Never waits."""
-        return capped(old, new, length=self._block_size, fraction=fraction)
+    def riemannian_gradient(self, X: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """With `has_own_metric`, what the optimizer gets for the `gradient` at `X`, as a new NumPy array."""
+        return gradient
 
-    def restore(self, X: NDArray, tolerance: float) -> Any:
-        """A point near `X` with ``||C(A(.))||_F <= tolerance`` in each member: `X` itself if it is one.
+    @in_numpy
+    def cap_step(self, old: Any, new: Any, fraction: float) -> Any:
+        """Where the optimizer's step from `old` to `new` ends: cut to `fraction` of each block's norm.
 
-        Return None if there is no cheap way, or `X` is not finite; the trainer then projects, or
-        shortens the step. Keep no state between calls. To look at values, write a generator:
-        ``a, b = yield [array_a, array_b]`` gives them in NumPy, in one wait that all weights share.
+        An override is given legacy MXNet arrays of shape `var_shape`, unless it is marked `in_numpy`.
         """
-        points = [X]
-        violations: list[float] = []
-        while len(points) <= MAX_RESTORING_PASSES:
-            # A pass that may not be needed costs less than a second wait.
-            for _ in range(3 if X.size <= SMALL_ARRAY else 2):
-                points.append(self.A(points[-1]))
-            size, moved, *fresh = yield [
-                *(squared_norms(array, X.size // self.members) for array in (X, points[-1] - X)),
-                *map(self.squared_violations, points[len(violations) :]),
-            ]
-            violations += [math.sqrt(squares.max()) for squares in fresh]
-            for point, before, after in zip(points, violations, violations[1:]):
-                if not before < 1:  # Further out, A may diverge or flip signs.
-                    return None
-                if after <= tolerance / 2:
-                    return point if point is X or (moved <= MAX_CORRECTION**2 * size).all() else None
-                if not after < before:
-                    return None
+        start, step = old.reshape(-1, self._block_size), new.reshape(-1, self._block_size)
+        step -= start
+        allowed, squares = fraction**2 * row_products(start, start), row_products(step, step)
+        if not (squares <= allowed).all():
+            if not np.isfinite(squares).all():
+                squares = np.square(step, dtype=np.float64).sum(axis=1, keepdims=True)
+            # A block at zero has no size to go by.
+            step *= np.where((squares > allowed) & (allowed > 0), allowed**0.5 / squares**0.5, 1)
+        step += start
+        return step.reshape(new.shape)
+
+    @_in_mxnet
+    def restore(self, X: Any, tolerance: float) -> Any:
+        """`X` if it is within tolerance, and otherwise a point near its projection that is.
+
+        Within tolerance, each member has ``||C(A(X))||_F <= tolerance`` and
+        ``||X - A(X)|| <= tolerance ||X||``. Return None if there is no cheap way, or `X` is not finite;
+        the trainer then projects, or shortens the step. Keep no state between calls.
+
+        An override is given a legacy MXNet array of shape `var_shape`, unless it is marked `in_numpy`.
+        It may be a generator, in which ``a, b = yield [array_a, array_b]`` gives values in NumPy.
+        """
+
+        def norms(array: NDArray) -> np.ndarray:
+            return np.linalg.norm(array.asnumpy().reshape(self.members, -1).astype(np.float64), axis=1)
+
+        size, point, before = norms(X), X, norms(self.C(X)).max()
+        for _ in range(MAX_RESTORING_PASSES):
+            if not before < 1:  # Further out, A may diverge or flip signs.
+                return None
+            image = self.A(point)
+            after = norms(self.C(image)).max()
+            if after <= tolerance and (norms(image - point) <= tolerance * size).all():
+                if point is X:
+                    return X
+                return image if (norms(image - X) <= MAX_CORRECTION * size).all() else None
+            if not after < before:
+                return None
+            point, before = image, after
         return None
 
     @property

@@ -63,7 +63,7 @@ class UnitBlocks(Manifold):
 
     def restore(self, X: NDArray, tolerance: float) -> Task:
         if 2 * np.finfo(X.dtype).eps * math.sqrt(X.size / self._block_size / self.members) > tolerance:
-            return (yield from super().restore(X, tolerance))  # Rounding matters, so it must be measured.
+            return super().restore(X, tolerance)  # Rounding matters, so it must be measured.
         (squares,) = yield [self._squares(X)]
         squares = squares.astype(np.float64).reshape(self.members, -1)
         if not ((squares > 1e-6) & (squares < 1e6)).all():

@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 from .. import _kernels
 from .._arrays import Constant, Tensor, from_numpy, gradient_only, operators, stop_gradient
 from .._kernels import ELEMENTWISE_COST, OPERATOR_COST, identity_like, inner, times, trained_linear
-from .._reads import Task, provided
+from .._reads import Task, as_task, provided
 from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
 from .base import MAX_RESTORING_PASSES, Fold, Manifold
 
@@ -237,4 +237,4 @@ class SpecialOrthogonal(Stiefel):
         def is_rotation(values: np.ndarray) -> bool:
             return bool(np.isfinite(values).all() and (np.linalg.slogdet(values)[0] > 0).all())
 
-        return provided(is_rotation, X, super().restore(X, tolerance))
+        return provided(is_rotation, X, as_task(super().restore(X, tolerance)))

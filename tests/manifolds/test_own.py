@@ -73,15 +73,6 @@ def test_c_alone_has_a_size_limit():
         OrthonormalByC((40, 40)).Init_point()
 
 
-def test_c_may_be_written_in_mx_np():
-    class Unit(Manifold):
-        def C(self, X):
-            return mx.np.sum(X * X) - 1
-
-    mx.npx.set_np()
-    assert_close(Unit(2).project(array([3, 4])), [0.6, 0.8], 1e-4)
-
-
 def test_a_manifold_needs_c():
     with pytest.raises(TypeError, match="write C"):
         Manifold((2, 2))

@@ -1,0 +1,59 @@
+"""Bringing a point that may lie anywhere within tolerance of its manifold."""
+
+from __future__ import annotations
+
+import math
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from .._host import editing, on_host
+from .._kernels import norm
+from ..errors import InfeasibleWeightError
+from .base import MAX_CORRECTION, Manifold
+
+
+class RoundingError(InfeasibleWeightError):
+    """Even the projection breaks the tolerance."""
+
+
+def restored(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
+    """`values` itself if it is within `tolerance`, as `Manifold.restore` judges; otherwise its projection.
+
+    Raises
+    ------
+    InfeasibleWeightError
+        If it has no projection, or rounding keeps that outside the tolerance.
+    """
+    with mx.autograd.pause(), np.errstate(all="ignore"):
+        point = values.copy()
+        with editing([point], is_shared=False) as (X,):
+            start = X.copy()
+            if (end := manifold.restore(X, tolerance)) is not None:
+                if end is not X:
+                    X[...] = end
+                if np.array_equal(X, start):
+                    return values
+                start -= X
+                is_near = np.vdot(start, start) <= MAX_CORRECTION**2 * np.vdot(X, X)
+        return point if end is not None and is_near else _projected(manifold, values, tolerance)
+
+
+def _projected(manifold: Manifold, X: NDArray, tolerance: float) -> NDArray:
+    def violation(point: NDArray) -> float:
+        return math.sqrt(on_host([manifold.squared_violations(point)])[0].max())
+
+    point = manifold.project(X)
+    # A boundary has no tolerance: a probability of -1e-4 has no logarithm.
+    allowed = 0 if manifold.has_inequalities else tolerance * norm(X)
+    if norm(point - X) <= allowed and violation(manifold.A(X)) <= tolerance:
+        return X
+    remaining = violation(manifold.A(point))
+    if remaining <= tolerance:
+        return point
+    raise RoundingError(
+        f"rounding alone leaves ||C|| = {remaining:.3g} on {manifold!r}, above the tolerance "
+        f"{tolerance:.3g}. Raise the tolerance, or use float64",
+        remaining,
+    )
