@@ -24,7 +24,7 @@ from ..nn.fourier import HalfFourier
 from ..nn.modrelu import ModReLU
 from ._norms import Axis, convolution_norm, pooling_norm, spectral_norm
 from ._weights import NoBound, on_each_context, served
-from .conv import OrthogonalConv2D
+from .conv import OrthogonalConv, OrthogonalConv1D, OrthogonalConv2D
 from .sorting import GroupSort
 
 # For each layer with weights: a forward pass may round A(W) otherwise than it is rounded here.
@@ -110,7 +110,10 @@ _RULES: dict[type, Rule] = {
     **dict.fromkeys([nn.Dense, ManifoldDense, MyDense], _dense),
     **dict.fromkeys(_named(nn, "Conv{}D", "Conv{}DTranspose"), _convolution),
     **dict.fromkeys(_named(conv, "ManifoldConv{}D", "ManifoldConv{}DTranspose"), _convolution),
-    OrthogonalConv2D: lambda conv, inputs, _: OrthogonalConv2D.operator_norm(conv, inputs) * ROUNDING_MARGIN,
+    **dict.fromkeys(
+        [OrthogonalConv1D, OrthogonalConv2D],
+        lambda conv, inputs, _: OrthogonalConv.operator_norm(conv, inputs) * ROUNDING_MARGIN,
+    ),
     **dict.fromkeys(_named(nn, "MaxPool{}D", "AvgPool{}D", "GlobalMaxPool{}D", "GlobalAvgPool{}D"), _pooling),
     **dict.fromkeys([nn.BatchNorm, nn.BatchNormReLU], _batch_norm),
     **dict.fromkeys([nn.Flatten, nn.Dropout, Identity, CenteredLayer], _always(1)),
@@ -131,7 +134,7 @@ def _states_constant(block: Block) -> bool:
 
 def _act(block: Block) -> Any:
     """The activation that a dense or convolutional layer applies to its own output, or None."""
-    return block.act if isinstance(block, (nn.Dense, blocks.Convolution, OrthogonalConv2D)) else None
+    return block.act if isinstance(block, (nn.Dense, blocks.Convolution, OrthogonalConv)) else None
 
 
 def _known_class(block: Block, path: str) -> type:

@@ -1,4 +1,4 @@
-"""A convolution that is orthogonal as an operator."""
+"""Convolutions that are orthogonal as operators."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import math
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import mxnet as mx
 import numpy as np
@@ -27,12 +27,12 @@ from ._weights import served
 from .sorting import in_runs
 
 
-def _pair(name: str, value: Any, minimum: int = 1) -> Shape:
-    sizes = (value, value) if np.ndim(value) == 0 else tuple(value)
-    wanted = f"{name} must be an integer of {minimum} or more, or a pair of them; got {value!r}"
+def _per_axis(name: str, value: Any, axes: int, minimum: int = 1) -> Shape:
+    sizes = (value,) * axes if np.ndim(value) == 0 else tuple(value)
+    wanted = f"{name} must be an integer of {minimum} or more, or a tuple of {axes}; got {value!r}"
     if any(isinstance(size, bool) or not isinstance(size, Integral) for size in sizes):
         raise TypeError(wanted)
-    if len(sizes) != 2 or min(sizes) < minimum:
+    if len(sizes) != axes or min(sizes) < minimum:
         raise ValueError(wanted)
     return tuple(map(int, sizes))
 
@@ -68,41 +68,10 @@ def _wrapped(x: Tensor, axis: int, pad: int, stride: int) -> Tensor:
     return F.concat(before, x, after, dim=axis)
 
 
-class OrthogonalConv2D(ConstrainedLayer):
-    """A 2-D convolution whose operator has norm at most one.
+class OrthogonalConv(ConstrainedLayer):
+    """What the orthogonal convolutions of one and two axes share."""
 
-    It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``, as `mxnet.gluon.nn.Conv2D` does. With
-    circular padding that gives ``H' = H / stride`` and ``W' = W / stride``, every singular value is one.
-    Zero padding loses some of the norm at the borders.
-
-    Its kernel is a product of up to three weights on `Stiefel`, which `ManifoldTrainer` trains. `freeze`
-    replaces them by one `weight` of shape ``(channels, in_channels / groups, *kernel_size)``.
-
-    Parameters
-    ----------
-    channels : int
-    kernel_size, strides, padding : int or pair of int
-        The kernel must be at least as large as the stride.
-    padding_mode : "zeros" or "circular"
-        Circular padding may not enlarge the image, whose sides must be multiples of the stride.
-    use_bias : bool
-    in_channels : int
-        With 0, it is inferred at the first call.
-    dilation : int or pair of int
-        It may have no factor in common with the stride.
-    groups, layout, activation, weight_initializer, bias_initializer, **kwargs
-        Those of `mxnet.gluon.nn.Conv2D`. The layout must be "NCHW".
-    penalty_param : float
-        Beta, the weights' factor in `get_quad_penalty`.
-
-    Examples
-    --------
-    >>> layer = OrthogonalConv2D(8, 3, padding=1, padding_mode="circular")
-    >>> layer.initialize()
-    >>> x = mx.nd.random.normal(shape=(1, 3, 6, 6))
-    >>> layer(x).shape, round(float((layer(x).norm() / x.norm()).asscalar()), 4)
-    ((1, 8, 6, 6), 1.0)
-    """
+    _layout: ClassVar[str]
 
     def __init__(
         self,
@@ -116,7 +85,7 @@ class OrthogonalConv2D(ConstrainedLayer):
         in_channels: int = 0,
         dilation: Any = 1,
         groups: int = 1,
-        layout: str = "NCHW",
+        layout: str | None = None,
         activation: str | None = None,
         weight_initializer: Any = None,
         bias_initializer: Any = "zeros",
@@ -126,8 +95,8 @@ class OrthogonalConv2D(ConstrainedLayer):
         super().__init__(**kwargs)
         if padding_mode not in ("zeros", "circular"):
             raise ValueError(f"padding_mode must be 'zeros' or 'circular', got {padding_mode!r}")
-        if layout != "NCHW":
-            raise ValueError(f"layout must be 'NCHW', got {layout!r}")
+        if layout not in (None, self._layout):
+            raise ValueError(f"layout must be {self._layout!r}, got {layout!r}")
         if not (activation is None or isinstance(activation, str)):
             raise TypeError(
                 f"activation must be a name, or None and then a layer of its own; got {activation!r}"
@@ -136,22 +105,25 @@ class OrthogonalConv2D(ConstrainedLayer):
         in_channels = _checks.size("in_channels", in_channels, minimum=0)
         if channels % groups or in_channels % groups:
             raise ValueError(f"groups={groups} must divide channels={channels} and in_channels={in_channels}")
-        kernel_size, strides = _pair("kernel_size", kernel_size), _pair("strides", strides)
+        axes = len(self._layout) - 2
+        kernel_size, strides = (
+            _per_axis("kernel_size", kernel_size, axes),
+            _per_axis("strides", strides, axes),
+        )
         self._is_circular = padding_mode == "circular"
         self._kwargs: dict[str, Any] = {
             "kernel": kernel_size,
             "stride": strides,
-            "pad": _pair("padding", padding, minimum=0),
-            "dilate": _pair("dilation", dilation),
+            "pad": _per_axis("padding", padding, axes, minimum=0),
+            "dilate": _per_axis("dilation", dilation, axes),
             "num_filter": channels,
             "num_group": groups,
             "no_bias": not use_bias,
-            "layout": layout,
+            "layout": self._layout,
         }
         _require_orthogonal(self._kwargs, self._is_circular)
-        self._declared = Factorization(
-            in_channels // groups, channels // groups, groups, kernel_size, strides
-        )
+        as_image = ((1, *sizes)[-2:] for sizes in (kernel_size, strides))  # A signal is one row.
+        self._declared = Factorization(in_channels // groups, channels // groups, groups, *as_image)
         with self.name_scope():
             for name, shape in self._declared.shapes.items():
                 factor = self.params.get(name, shape=shape, init=weight_initializer, allow_deferred_init=True)
@@ -183,18 +155,19 @@ class OrthogonalConv2D(ConstrainedLayer):
 
     def _infer_channels(self, shape: Shape | None) -> None:
         groups = self._declared.groups
-        if shape is None or len(shape) != 4 or shape[1] % groups:
+        if shape is None or len(shape) != len(self._layout) or shape[1] % groups:
             raise ValueError(
                 f"{self.name} cannot infer in_channels from an input of shape {shape}: it takes "
-                f"(N, in_channels, H, W), where groups={groups} divides in_channels"
+                f"the layout {self._layout}, where groups={groups} divides in_channels"
             )
         for name, known in dataclasses.replace(self._declared, inputs=shape[1] // groups).shapes.items():
             getattr(self, name).shape = known
 
     def _check_shape(self, shape: Shape) -> None:
-        if len(shape) != 4 or shape[1] != self._in_channels:
+        if len(shape) != len(self._layout) or shape[1] != self._in_channels:
             raise ValueError(
-                f"{self.name} takes (N, in_channels={self._in_channels}, H, W), got shape {shape}"
+                f"{self.name} takes the layout {self._layout} with in_channels={self._in_channels}, "
+                f"got shape {shape}"
             )
         for length, pad, stride in zip(shape[2:], self._wrapping, self._kwargs["stride"]):
             if pad and (length % stride or length < pad):
@@ -207,13 +180,14 @@ class OrthogonalConv2D(ConstrainedLayer):
     @property
     def _wrapping(self) -> Shape:
         """The circular padding along each axis."""
-        return self._kwargs["pad"] if self._is_circular else (0, 0)
+        return tuple(pad if self._is_circular else 0 for pad in self._kwargs["pad"])
 
     def _kernel(self, weight: Tensor = None, **factors: Tensor) -> Tensor:
         """The legacy kernel, from the effective weights by name."""
         if weight is not None:
             return legacy(weight)
-        return self._factorization.kernel(**{name: legacy(factor) for name, factor in factors.items()})
+        kernel = self._factorization.kernel(**{name: legacy(factor) for name, factor in factors.items()})
+        return kernel.reshape((0, 0, -1)) if self._layout == "NCW" else kernel
 
     def hybrid_forward(
         self, F: ModuleType, x: Tensor, bias: Tensor | None = None, **weights: Tensor
@@ -221,7 +195,7 @@ class OrthogonalConv2D(ConstrainedLayer):
         x = floating(x, self._weights[0].dtype)
         for axis, (pad, stride) in enumerate(zip(self._wrapping, self._kwargs["stride"]), start=2):
             x = _wrapped(x, axis, pad, stride) if pad else x
-        options = {**self._kwargs, "pad": (0, 0)} if self._is_circular else self._kwargs
+        options = {**self._kwargs, "pad": (0,) * len(self._wrapping)} if self._is_circular else self._kwargs
         y = in_current_mode(F.Convolution(x, self._kernel(**weights), legacy(bias), name="fwd", **options))
         return y if self.act is None else self.act(y)
 
@@ -258,3 +232,60 @@ class OrthogonalConv2D(ConstrainedLayer):
         sizes = f"{self._in_channels or None} -> {options['num_filter']}, kernel_size={options['kernel']}"
         shown = [sizes, f"stride={options['stride']}", *(text for text, is_set in optional.items() if is_set)]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class OrthogonalConv1D(OrthogonalConv):
+    """`OrthogonalConv2D` for signals: it maps ``(N, in_channels, W)`` to ``(N, channels, W')``.
+
+    It takes the same arguments, with one size in place of each pair, and the layout "NCW". `freeze`
+    leaves the `weight` of a `mxnet.gluon.nn.Conv1D`.
+
+    Examples
+    --------
+    >>> layer = OrthogonalConv1D(8, 4, strides=2, padding=1, padding_mode="circular")
+    >>> layer.initialize()
+    >>> x = mx.nd.random.normal(shape=(1, 3, 10))
+    >>> layer(x).shape, round(float((layer(x).norm() / x.norm()).asscalar()), 4)
+    ((1, 8, 5), 1.0)
+    """
+
+    _layout = "NCW"
+
+
+class OrthogonalConv2D(OrthogonalConv):
+    """A 2-D convolution whose operator has norm at most one.
+
+    It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``, as `mxnet.gluon.nn.Conv2D` does. With
+    circular padding that gives ``H' = H / stride`` and ``W' = W / stride``, every singular value is one.
+    Zero padding loses some of the norm at the borders.
+
+    Its kernel is a product of up to three weights on `Stiefel`. `freeze` replaces them by one
+    `weight` of shape ``(channels, in_channels / groups, *kernel_size)``.
+
+    Parameters
+    ----------
+    channels : int
+    kernel_size, strides, padding : int or pair of int
+        The kernel must be at least as large as the stride.
+    padding_mode : "zeros" or "circular"
+        Circular padding may not enlarge the image, whose sides must be multiples of the stride.
+    use_bias : bool
+    in_channels : int
+        With 0, it is inferred at the first call.
+    dilation : int or pair of int
+        It may have no factor in common with the stride.
+    groups, layout, activation, weight_initializer, bias_initializer, **kwargs
+        Those of `mxnet.gluon.nn.Conv2D`. The layout must be "NCHW".
+    penalty_param : float
+        Beta, the weights' factor in `get_quad_penalty`.
+
+    Examples
+    --------
+    >>> layer = OrthogonalConv2D(8, 3, padding=1, padding_mode="circular")
+    >>> layer.initialize()
+    >>> x = mx.nd.random.normal(shape=(1, 3, 6, 6))
+    >>> layer(x).shape, round(float((layer(x).norm() / x.norm()).asscalar()), 4)
+    ((1, 8, 6, 6), 1.0)
+    """
+
+    _layout = "NCHW"

@@ -1,10 +1,10 @@
-"""OrthogonalConv2D, against the singular values of its full Jacobian and against stock Conv2D."""
+"""Orthogonal convolutions, against the singular values of their full Jacobians and against stock layers."""
 
 import copy
 import pickle
 
 import gluon_cdopt as gc
-from gluon_cdopt.lipschitz import GroupSort, OrthogonalConv2D, lipschitz_bound, sorting
+from gluon_cdopt.lipschitz import GroupSort, OrthogonalConv1D, OrthogonalConv2D, lipschitz_bound, sorting
 from gluon_cdopt.manifolds import Stiefel
 from tests.lipschitz.jacobians import affine_jacobian, singular_values, train_hard
 from tests.support import (
@@ -44,14 +44,22 @@ SHAPES = {
     "dilated, strided": (2, {"channels": 3, "kernel_size": 3, "strides": 2, "dilation": 3, "padding": 3}),
     "groups": (4, {"channels": 6, "kernel_size": 3, "padding": 1, "groups": 2}),
     "groups, strided": (4, {"channels": 6, "kernel_size": 3, "strides": 2, "padding": 1, "groups": 2}),
+    "1-D": (3, {"channels": 5, "kernel_size": 5, "padding": 2}),
+    "1-D patches": (2, {"channels": 3, "kernel_size": (3,), "strides": 3}),
+    "1-D, all options": (
+        4,
+        {"channels": 6, "kernel_size": 3, "strides": 2, "dilation": 3, "padding": 3, "groups": 2},
+    ),
 }
 # One for each way of assembling a kernel.
-WAYS = ["odd, growing", "shrinking", "patches", "groups, strided"]
+WAYS = ["odd, growing", "shrinking", "patches", "groups, strided", "1-D, all options"]
 
 
 def build(name, **options):
     """A layer with deferred channels, and the shape of one sample."""
     in_channels, arguments = SHAPES[name]
+    if name.startswith("1-D"):
+        return OrthogonalConv1D(**arguments, **options), (in_channels, 6)
     return OrthogonalConv2D(**arguments, **options), (in_channels, 6, 6)
 
 
@@ -73,12 +81,13 @@ def test_every_singular_value_is_one_before_and_after_hard_training(name):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_zero_padding_never_expands_even_off_the_manifold(name):
-    layer, (channels, *_) = build(name, use_bias=False)
-    ready(layer)(normal(1, channels, 7, 5))
+    layer, (channels, *sides) = build(name, use_bias=False)
+    shape = (channels, 7, 5)[: 1 + len(sides)]
+    ready(layer)(normal(1, *shape))
     for factor in factors(layer):
         nudge(factor, 0.15)
-    largest = singular_values(affine_jacobian(layer, (channels, 7, 5))).max()
-    assert 0.5 < largest <= lipschitz_bound(layer, (1, channels, 7, 5)) < 1 + 1e-4
+    largest = singular_values(affine_jacobian(layer, shape)).max()
+    assert 0.5 < largest <= lipschitz_bound(layer, (1, *shape)) < 1 + 1e-4
 
 
 @pytest.mark.parametrize("name", [name for name in SHAPES if name != "one to one"])
@@ -97,11 +106,12 @@ def test_one_channel_gives_the_centred_kernel():
 @pytest.mark.parametrize("name", WAYS)
 def test_freezing_gives_a_stock_convolution(name, mode, hybrid, tmp_path):
     layer, shape = build(name, activation="tanh", bias_initializer="ones")
-    net, x = ready(sequential(nn.Conv2D(shape[0], 1), layer), hybrid), normal(2, *shape)
+    Conv = nn.Conv1D if len(shape) == 2 else nn.Conv2D
+    net, x = ready(sequential(Conv(shape[0], 1), layer), hybrid), normal(2, *shape)
     train_hard(net, shape, steps=1)
     frozen = gc.freeze(gc.freeze(net))
     frozen.save_parameters(str(tmp_path / "frozen.params"))
-    stock = sequential(nn.Conv2D(shape[0], 1), nn.Conv2D(**SHAPES[name][1], activation="tanh"))
+    stock = sequential(Conv(shape[0], 1), Conv(**SHAPES[name][1], activation="tanh"))
     stock.load_parameters(str(tmp_path / "frozen.params"))
     assert_current_kind(net(x))
     assert_close(frozen(x), stock(x))
