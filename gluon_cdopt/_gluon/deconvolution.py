@@ -1,7 +1,8 @@
-"""Transposed convolution for a computed weight.
+"""Transposed convolution wherever MXNet's own operator fails.
 
-Under MKLDNN, the backward pass of `Deconvolution` crashes the process unless its float32 weight is a
-parameter, and outside MKLDNN there is no 3-D version. Inserting zeros and convolving has neither fault.
+Under MKLDNN, the backward pass of `Deconvolution` crashes the process unless its weight is a parameter.
+Outside MKLDNN, which takes only float32, it has no 3-D version, and is wrong along an axis that has both
+a stride and a dilation. Inserting zeros and convolving has none of these faults.
 """
 
 from __future__ import annotations
@@ -47,8 +48,6 @@ def _deconvolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, **opti
     y = F.Convolution(x, filters, bias, pad=reach, **shared)
     for axis, (stride, pad, extra) in enumerate(zip(strides, options["pad"], options["adj"]), start=2):
         surplus = stride - 1 + pad - extra
-        if surplus < 0:
-            raise ValueError(f"output_padding must be less than strides, got {options['adj']} and {strides}")
         if pad or surplus:
             y = F.slice_axis(y, axis=axis, begin=pad, end=-surplus or None)
     return as_kind(y, numpy_kind)
@@ -66,6 +65,14 @@ class _Namespace:
         return _Namespace(self._F.npx) if name == "npx" else getattr(self._F, name)
 
 
+def _operator_fails(layer: Block) -> bool:
+    if getattr(layer.weight, "is_constrained", False):
+        return True
+    strides, dilation = layer._kwargs["stride"], layer._kwargs["dilate"]
+    needs_mkldnn = len(strides) == 3 or any(min(steps) > 1 for steps in zip(strides, dilation))
+    return needs_mkldnn and np.dtype(layer.weight.dtype) != np.float32
+
+
 class _SafeForward:
     """Stands in for a block's `hybrid_forward`. Unlike a closure, it follows the block into a copy."""
 
@@ -73,14 +80,24 @@ class _SafeForward:
         self.block = block
 
     def __call__(self, F: ModuleType, *args: Any, **params: Any) -> Any:
-        weight = self.block.weight
-        unsupported = len(weight.shape) == 5 and np.dtype(weight.dtype) == np.float64
-        replace = unsupported or getattr(weight, "is_constrained", False)
-        return type(self.block).hybrid_forward(self.block, _Namespace(F) if replace else F, *args, **params)
+        namespace = _Namespace(F) if _operator_fails(self.block) else F
+        return type(self.block).hybrid_forward(self.block, namespace, *args, **params)
+
+
+class DefersGroups:
+    """Put before a transposed convolution in the bases, it lets `groups` come without `in_channels`.
+
+    Gluon finds the weight's shape from a made-up input, and only the one that it makes for mx.np allows that.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with mx.util.np_shape(True), mx.util.np_array(True):
+            super().__init__(*args, **kwargs)
+        self._op_name = "deconvolution" if mx.npx.is_np_array() else "Deconvolution"
 
 
 def protect(block: Block) -> None:
-    """If `block` is a transposed convolution, keep it from the crash."""
+    """If `block` is a transposed convolution, keep it from the operator's faults."""
     if isinstance(block, TRANSPOSED_CONVOLUTIONS) and "hybrid_forward" not in vars(block):
         block.hybrid_forward = _SafeForward(block)
 

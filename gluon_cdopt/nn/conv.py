@@ -6,12 +6,12 @@ import math
 from types import ModuleType
 from typing import Any
 
-import mxnet as mx
 from mxnet.gluon import nn
 
 from .. import _kernels
 from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
 from .._gluon import blocks
+from .._gluon.deconvolution import DefersGroups
 from .._gluon.parameter import Unmapped
 from ._base import FeedforwardTwin
 from ._folding import effective, fold
@@ -40,14 +40,6 @@ def _convolution(
     y = F.reshape_like(mapped, pixels).transpose((0, len(rest), *range(1, len(rest))))
     y = as_kind(y, is_numpy_kind(x))
     return y if layer.act is None else layer.act(y)
-
-
-class _DefersGroups:
-    """With legacy shapes, Gluon refuses a grouped transposed convolution that has no `in_channels` yet."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with mx.util.np_shape(True):
-            super().__init__(*args, **kwargs)
 
 
 class ManifoldConv1D(FeedforwardTwin, nn.Conv1D):
@@ -119,7 +111,7 @@ class ManifoldConv3D(FeedforwardTwin, nn.Conv3D):
     """
 
 
-class ManifoldConv1DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv1DTranspose):
+class ManifoldConv1DTranspose(FeedforwardTwin, DefersGroups, nn.Conv1DTranspose):
     """A 1-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, W)`` to ``(N, channels, W')``.
@@ -142,7 +134,7 @@ class ManifoldConv1DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv1DTranspose
     """
 
 
-class ManifoldConv2DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv2DTranspose):
+class ManifoldConv2DTranspose(FeedforwardTwin, DefersGroups, nn.Conv2DTranspose):
     """A 2-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, H, W)`` to ``(N, channels, H', W')``.
@@ -165,7 +157,7 @@ class ManifoldConv2DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv2DTranspose
     """
 
 
-class ManifoldConv3DTranspose(FeedforwardTwin, _DefersGroups, nn.Conv3DTranspose):
+class ManifoldConv3DTranspose(FeedforwardTwin, DefersGroups, nn.Conv3DTranspose):
     """A 3-D transposed convolution whose filters lie on a manifold.
 
     It maps ``(N, in_channels, D, H, W)`` to ``(N, channels, D', H', W')``.

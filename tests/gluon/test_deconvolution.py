@@ -1,14 +1,65 @@
-"""Reading a weight while a stock transposed convolution holds it."""
+"""Transposed convolutions against the adjoint of a convolution, and reading their weights."""
 
 import copy
 
+import gluon_cdopt as gc
 from gluon_cdopt import ManifoldConv2DTranspose, constrain, freeze, transfers
-from gluon_cdopt.manifolds import Sphere
-from tests.support import array, assert_close, ready, repickled
+from gluon_cdopt.manifolds import Euclidean, Sphere
+from tests.support import array, assert_close, normal, numpy, ready, repickled
 
 import mxnet as mx
 import numpy as np
 import pytest
+
+
+def adjoint(x, weight, bias, strides, padding, output_padding, dilation, groups):
+    """Each tap sends each input pixel back to the place that a convolution would have read it from."""
+    kernel, lengths = np.array(weight.shape[2:]), np.array(x.shape[2:])
+    spans = (lengths - 1) * strides + 1
+    y = np.zeros((len(x), len(bias), *(spans + (kernel - 1) * dilation + output_padding)))
+    for tap in np.ndindex(*kernel):
+        starts, pairs = np.multiply(tap, dilation), zip(np.split(x, groups, 1), np.split(weight, groups))
+        parts = [np.einsum("ni...,io->no...", pixels, filters[(..., *tap)]) for pixels, filters in pairs]
+        y[(..., *map(slice, starts, starts + spans, strides))] += np.concatenate(parts, axis=1)
+    return (y[(..., *map(slice, padding, np.subtract(y.shape[2:], padding)))].T + bias[:, None]).T
+
+
+# The kernel, strides, padding, output padding, dilation and groups.
+GEOMETRIES = [
+    ((2,), (3,), (2,), (0,), (1,), 1),
+    ((3,), (2,), (3,), (1,), (3,), 2),
+    ((2, 2), (2, 2), (0, 0), (0, 0), (2, 2), 1),
+    ((1, 3), (3, 1), (1, 0), (2, 0), (1, 2), 2),
+    ((2, 1, 2), (3, 2, 1), (2, 1, 0), (1, 0, 0), (1, 1, 1), 2),
+]
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
+def test_trained_frozen_and_free_layers_are_the_adjoint_of_a_convolution(geometry, mode, hybrid, dtype):
+    layer_class = getattr(gc, f"ManifoldConv{len(geometry[0])}DTranspose")
+    x = normal(2, 4, *(6, 3, 2)[: len(geometry[0])], dtype=dtype)
+    for manifold_class in Sphere, Euclidean:
+        layer = layer_class(6, *geometry, bias_initializer="uniform", manifold_class=manifold_class)
+        layer.cast(dtype)
+        ready(layer, hybrid)(x)
+        expected = adjoint(numpy(x), numpy(layer.weight), numpy(layer.bias), *geometry[1:])
+        for net in layer, freeze(layer):
+            x.attach_grad()
+            with mx.autograd.record():
+                y = net(x)
+            y.backward(y)
+            assert_close(y, expected)
+            linear_part = (expected.T - numpy(layer.bias)[:, None]).T
+            assert_close(np.vdot(numpy(x.grad), numpy(x)), np.vdot(expected, linear_part), 1e-4)
+
+
+def test_a_stock_layer_stays_right_once_it_is_frozen_and_cast():
+    layer, x = ready(mx.gluon.nn.Conv1DTranspose(2, 2, 2, dilation=2, in_channels=3), True), normal(1, 3, 4)
+    constrain(layer, "weight", Sphere)
+    frozen = freeze(layer)
+    frozen(x)
+    frozen.cast("float64")
+    assert_close(frozen(x.astype("float64")), layer(x))
 
 
 def on_the_sphere(layer):
