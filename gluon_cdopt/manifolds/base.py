@@ -36,6 +36,7 @@ _SHORT_CUTS = {
     "squared_violation": _FORMULAS,
     "restore": _FORMULAS,
     "has_constant_norm": _FORMULAS,
+    "retract": (*_FORMULAS, "cap_step", "restore"),
     "any_batch": (*_PROJECTIONS, "cap_step", "restore"),
     "for_transpose": (*_PROJECTIONS, "cap_step", "restore"),
 }
@@ -138,8 +139,8 @@ class Manifold:
 
     The rest is optional, and is all that the built-in manifolds use to be fast: the attributes below,
     `start_from`, `closed_form_projection`, `squared_violation`, `fold`, `for_transpose`,
-    `riemannian_gradient`, `cap_step` and `restore`. A subclass that changes a formula does not inherit
-    the short cuts that rest on it.
+    `riemannian_gradient`, `cap_step`, `restore` and `retract`. A subclass that changes a formula does not
+    inherit the short cuts that rest on it.
 
     Parameters
     ----------
@@ -348,7 +349,7 @@ class Manifold:
             # A block at zero has no size to go by.
             step *= np.where((squares > allowed) & (allowed > 0), allowed**0.5 / squares**0.5, 1)
         step += start
-        return step.reshape(new.shape)
+        return new if new.flags.c_contiguous else step.reshape(new.shape)
 
     @_in_mxnet
     def restore(self, X: Any, tolerance: float) -> Any:
@@ -379,6 +380,15 @@ class Manifold:
                 return None
             point, before = image, after
         return None
+
+    def retract(self, old: np.ndarray, new: np.ndarray, fraction: float, tolerance: float) -> Any:
+        """`cap_step` and then `restore`, in NumPy, for a set on which the two can share their work.
+
+        It may overwrite and return `new`. If it returns None, `new` must hold the end of the capped step.
+        """
+        if (end := self.cap_step(old, new, fraction)) is not new:
+            new[...] = end
+        return self.restore(new, tolerance)
 
     @property
     def _block_size(self) -> int:
