@@ -2,6 +2,7 @@
 
 from . import _compat, _released, lipschitz, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
 from .errors import InfeasibleWeightError, ManifoldWarning
+from .export import export_onnx
 from .manifolds import check_manifold
 from .network import (
     constrain,
@@ -60,6 +61,7 @@ __all__ = [
     "check_manifold",
     "constrain",
     "effective_weight",
+    "export_onnx",
     "feasibility_report",
     "freeze",
     "get_quad_penalty",

@@ -18,7 +18,7 @@ from . import _checks
 from ._arrays import Tensor, from_numpy, legacy
 from ._checks import Shape
 
-__all__ = ["identity", "per_output", "row_major"]
+__all__ = ["identity", "per_input", "per_output", "row_major"]
 
 Transfer = Callable[[Shape], Any]
 
@@ -148,6 +148,32 @@ def per_output(weight_shape: Any, axis: int = 0) -> Rearrangement:
         return Rearrangement(shape, matrix, orientable=True)
     split = (math.prod(shape[:axis]), outputs, math.prod(shape[axis + 1 :]))
     return Rearrangement(shape, matrix, split, (1, 0, 2), orientable=True)
+
+
+def per_input(weight_shape: Any) -> Rearrangement:
+    """One row per input unit or channel of a dense or convolutional weight, whose second axis counts them.
+
+    With `Oblique` it gives a sparse autoencoder's decoder columns of length one. It is ``per_output`` with
+    ``axis=1``, and is turned for a manifold that needs a tall variable in the same way.
+
+    Parameters
+    ----------
+    weight_shape : tuple of int
+        It needs at least two axes.
+
+    Returns
+    -------
+    weight_to_var, var_to_weight, var_shape
+
+    Examples
+    --------
+    >>> per_input((784, 4096))[2], per_input((6, 3, 5, 5))[2]
+    ((4096, 784), (3, 150))
+    """
+    shape = _checks.shape("weight_shape", weight_shape)
+    if len(shape) < 2:
+        raise ValueError(f"per_input needs a weight with an axis of outputs and one of inputs, got {shape}")
+    return per_output(shape, axis=1)
 
 
 def row_major(weight_shape: Any) -> Rearrangement:

@@ -15,6 +15,7 @@ WEIGHT = np.arange(24).reshape(2, 3, 4)
         (transfers.per_output((2, 3, 4)), WEIGHT, WEIGHT.reshape(2, 12)),
         (transfers.per_output([2, 3, 4], axis=1), WEIGHT, WEIGHT.swapaxes(0, 1).reshape(3, 8)),
         (transfers.per_output(24), WEIGHT.ravel(), WEIGHT.reshape(1, 24)),
+        (transfers.per_input((2, 3, 4)), WEIGHT, WEIGHT.swapaxes(0, 1).reshape(3, 8)),
         (transfers.row_major((2, 3, 4)), WEIGHT, WEIGHT.reshape(12, 2)),
         (transfers.row_major((6, 2, 2)), WEIGHT.reshape(6, 2, 2), WEIGHT.reshape(4, 6).T),
         (transfers.identity((2, 3, 4)), WEIGHT, WEIGHT),

@@ -1,4 +1,4 @@
-"""Frozen networks in ONNX Runtime."""
+"""Frozen networks through `mx.onnx.export_model`, which the manual of 0.2.0 taught."""
 
 import gluon_cdopt as gc
 from gluon_cdopt.manifolds import Sphere, Stiefel
