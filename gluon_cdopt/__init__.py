@@ -10,6 +10,7 @@ from .network import (
     feasibility_report,
     freeze,
     get_quad_penalty,
+    project,
     raw_weight,
     unconstrain,
 )
@@ -68,6 +69,7 @@ __all__ = [
     "lipschitz",
     "manifolds",
     "plot",
+    "project",
     "raw_weight",
     "transfers",
     "unconstrain",

@@ -141,6 +141,7 @@ class Constant:
 
     # MXNet has no operator that holds data, so the Gluon side supplies the graph input.
     _graph_input: ClassVar[Callable[[Constant, Symbol], Symbol]]
+    _prepare_gluon: ClassVar[Callable[[], None]]
     _live: ClassVar[weakref.WeakSet[Constant]] = weakref.WeakSet()
 
     def __init__(self, value: Any, name: str = "constant") -> None:
@@ -152,6 +153,7 @@ class Constant:
         self.name = f"{name}_{digest[:12]}"
         self._copies: dict[tuple[str, mx.Context], NDArray] = {}
         self._live.add(self)
+        Constant._prepare_gluon()
 
     @classmethod
     def _named(cls, name: str) -> Constant | None:
@@ -174,3 +176,4 @@ class Constant:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._live.add(self)
+        Constant._prepare_gluon()

@@ -37,6 +37,12 @@ def number(name: str, value: Any, allow_zero: bool = False) -> float:
     return result
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def float_dtype(name: str, value: Any) -> str:
     try:
         dtype = np.dtype("float32" if value is None else value).name

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,9 +20,13 @@ from ._checks import Shape
 from ._kernels import norm
 from .errors import InfeasibleWeightError
 from .manifolds import Euclidean, Manifold
-from .transfers import Layout, Rearrangement, Transfer, build_layout, per_output
+from .manifolds.check import require_sound_A
+from .manifolds.restoring import restored
+from .transfers import Layout, Rearrangement, Transfer, build_layout, identity, per_output
 
 ManifoldClass = Callable[..., Manifold]
+# A weight counts as near its manifold if projecting moves it by no more than this share of its norm.
+NEAR = 1e-2
 
 
 def _on_weights(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
@@ -43,6 +49,7 @@ class Constraint:
     """
 
     weight_shape: Shape = ()
+    restore = True  # Released pickles do not say.
     manifold: Manifold
     working_manifold: Manifold
     layout: Layout
@@ -54,6 +61,7 @@ class Constraint:
         transfer: Transfer = per_output,
         manifold_args: Mapping[str, Any] | None = None,
         gates: int = 1,
+        restore: bool = True,
     ) -> None:
         is_other_class = isinstance(manifold_class, type) and not issubclass(manifold_class, Manifold)
         if is_other_class or not callable(manifold_class):
@@ -68,6 +76,7 @@ class Constraint:
         self.manifold_class, self.transfer, self.gates = manifold_class, transfer, gates
         self.manifold_args = {name: _snapshot(value) for name, value in (manifold_args or {}).items()}
         self.beta = _checks.number("penalty_param", beta, allow_zero=True)
+        self.restore = _checks.flag("restore", restore)
         self.name = getattr(manifold_class, "__name__", repr(manifold_class))
         self.is_free = manifold_class is Euclidean
         signature = inspect.signature(manifold_class)
@@ -99,10 +108,22 @@ class Constraint:
         if isinstance(layout, Rearrangement) and self._needs_turning(layout, dtype):
             layout = dataclasses.replace(layout, transposed=True)
         self.manifold = self.working_manifold = self._build(layout.var_shape)
+        require_sound_A(self.manifold, dtype)
         twin = self.manifold.for_transpose()
         if twin is not None and isinstance(layout, Rearrangement) and layout.transposed:
             self.working_manifold, layout = twin, dataclasses.replace(layout, transposed=False)
         self.layout, self.weight_shape = layout, weight_shape
+
+    def layout_note(self, weight_shape: Shape) -> str:
+        """A sentence for an error, where the user may have meant a stack of matrices."""
+        if len(weight_shape) < 3 or self.transfer is identity:
+            return ""
+        name = getattr(getattr(self.transfer, "func", self.transfer), "__name__", repr(self.transfer))
+        seen = f" as one variable of shape {self.manifold.var_shape}" if self.weight_shape else ""
+        return (
+            f". The layout {name} read this {tuple(weight_shape)} weight{seen}. For a stack of matrices, pass "
+            "weight_var_transfer=gluon_cdopt.transfers.identity"
+        )
 
     def _build(self, var_shape: Shape) -> Manifold:
         manifold = self.manifold_class(var_shape, **self.manifold_args)
@@ -186,33 +207,39 @@ class Constraint:
         first, *others = map(self.working_manifold.squared_violation, self.variables(weight))
         return sum(others, first).reshape((1,))
 
+    def restored(self, weight: NDArray, tolerance: float) -> NDArray:
+        """`weight` itself if it is within `tolerance`, and otherwise its projection."""
+        variables = self.variables(weight)
+        points = [restored(self.working_manifold, X, tolerance / self.gates**0.5) for X in variables]
+        return weight if all(map(operator.is_, points, variables)) else self.weight(points)
+
     def start_from(self, drawn: NDArray) -> tuple[NDArray, list[str]]:
-        """The projection of fresh values, with random blocks where they have none; and which those are."""
+        """The projection of fresh values, with random blocks for zero ones that have none; and which those are."""
         manifold, points, redrawn = self.working_manifold, [], []
         for X in self.variables(drawn):
             try:
                 points.append(manifold.start_from(X))
-            except InfeasibleWeightError as error:
-                random = _arrays.legacy(manifold.Init_point(dtype=X.dtype, ctx=X.context))
-                where = np.ravel(np.asarray(getattr(error.__cause__, "where", None)))
-                if where.size == 1 or where.size * manifold._block_size != X.size:
-                    points.append(random)
-                    redrawn.append("a gate" if self.gates > 1 else "the whole weight")
-                    continue
-                blocks = [array.asnumpy().reshape(where.size, -1) for array in (random, X)]
-                mixed = np.where(where[:, None], blocks[0], blocks[1]).reshape(X.shape)
+            except InfeasibleWeightError:
+                blocks = X.asnumpy().reshape(-1, math.prod(X.shape[-(manifold.block_axes or 0) :]))
+                if not (zero := ~blocks.any(axis=1)).any():
+                    raise
+                random = manifold.Init_point(dtype=X.dtype, ctx=X.context).asnumpy().reshape(blocks.shape)
+                mixed = np.where(zero[:, None], random, blocks).reshape(X.shape)
                 points.append(manifold.project(_arrays.from_numpy(mixed, ctx=X.context)))
-                indices = np.array2string(np.flatnonzero(where), threshold=10, separator=", ")
+                indices = np.array2string(np.flatnonzero(zero), threshold=10, separator=", ")
                 kind = "rows" if manifold.block_axes == 1 else "blocks"
-                redrawn.append(f"{where.sum()} of its {where.size} {kind}, {indices}")
+                whole = "a gate" if self.gates > 1 else "the whole weight"
+                redrawn.append(whole if zero.size == 1 else f"{zero.sum()} of its {zero.size} {kind}, {indices}")
         return self.weight(points), redrawn
 
     def settle(self, weight: NDArray) -> tuple[NDArray, float]:
         """The projected weight, and its distance from the effective weight relative to its norm."""
         effective = self.A(weight)
-        # Far enough out, A flips signs and may land on the manifold by accident.
-        flipped = np.vdot(weight.asnumpy(), effective.asnumpy()) < 0
-        projected = self.project(weight if flipped else effective)
+        projected = self.project(effective)
+        if (distance := relative_distance(weight, projected)) > NEAR:
+            # Far enough out, A flips signs, and may land on the manifold by accident.
+            nearest = self.project(weight)
+            projected = nearest if norm(weight - nearest) < 0.9 * distance * norm(projected) else projected
         return projected, relative_distance(effective, projected)
 
 

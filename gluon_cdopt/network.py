@@ -10,8 +10,9 @@ from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from . import _checks
-from ._arrays import Tensor, in_current_mode
-from ._gluon import blocks, deconvolution, graphs, parameter, scope
+from ._arrays import Tensor
+from ._gluon import blocks, copying, deconvolution, parameter, reading, tracing, upkeep
+from ._gluon.blocks import Names
 from ._gluon.parameter import ManifoldParameter, is_constrained
 from .constraint import Constraint, ManifoldClass, relative_distance
 from .errors import InfeasibleWeightError
@@ -25,7 +26,7 @@ def _table(rows: Sequence[tuple[str, ...]]) -> str:
 
 
 class Movements(dict[str, Optional[float]]):
-    """How far `constrain` moved each weight, by dotted path. It prints as a table."""
+    """How far `constrain` or `project` moved each weight, by dotted path. It prints as a table."""
 
     def __repr__(self) -> str:
         rows = [(path, "no values yet" if moved is None else f"{moved:.3g}") for path, moved in self.items()]
@@ -43,12 +44,13 @@ def _constrained(net: Block) -> dict[str, ManifoldParameter]:
 
 def constrain(
     block: Block,
-    name: str = "weight",
+    name: Names = "weight",
     manifold_class: ManifoldClass = Euclidean,
     *,
     penalty_param: float = 0,
     weight_var_transfer: Transfer | None = None,
     manifold_args: Mapping[str, Any] | None = None,
+    restore: bool = True,
 ) -> Movements:
     """Constrain parameters of an existing block in place, before or after initialization.
 
@@ -59,7 +61,7 @@ def constrain(
     Parameters
     ----------
     block : Block
-    name : str
+    name : str or list of str
         A parameter's attribute name, a dotted path to it as in a checkpoint's keys, or an `fnmatch`
         pattern over those paths. All the matches are constrained, or none; no match is an error.
     manifold_class : type
@@ -71,6 +73,9 @@ def constrain(
         The default has one row per output, and takes each gate of a recurrent weight by itself.
     manifold_args : dict, optional
         Keyword arguments for the manifold.
+    restore : bool
+        Whether the weight is kept on its manifold, whatever trains or assigns it. With False, nothing but
+        the penalty holds it, and `A` is applied wherever it lies: CDOpt's method.
 
     Returns
     -------
@@ -90,35 +95,76 @@ def constrain(
     True
     """
     matches = blocks.find_parameters(block, name)
-    blocks.require_traceable(block, [param for _, param in matches.values()])
     deconvolution.wait_until_readable()
     prepared, movements = [], Movements()
     for path, (owner, param) in matches.items():
+        blocks.require_traceable(owner, param)
         if is_constrained(param):
             raise ValueError(
                 f"{path} is already constrained, to {param.declared.name}; call unconstrain first"
             )
-        keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args
+        keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         constraint = blocks.constraint_for(owner, param, *keywords)
         values = parameter.prepare(param, constraint)
         prepared.append((owner, param, constraint, values))
-        with mx.autograd.pause():
-            held = parameter.stored(param)
-            movements[path] = (
-                None if held is None else relative_distance(held if values is None else values, held)
-            )
+        movements[path] = _movement(param, values)
+    for _, param, constraint, _ in prepared:
+        parameter.enlist_trainer(param, constraint)
     for arguments in prepared:
         blocks.attach(*arguments)
     return movements
 
 
-def unconstrain(block: Block, name: str = "weight") -> None:
+def _movement(param: Parameter, values: NDArray | None) -> float | None:
+    held = parameter.stored(param)
+    with mx.autograd.pause():
+        return None if held is None else relative_distance(held if values is None else values, held)
+
+
+def project(block: Block) -> Movements:
+    """Move every constrained weight to the nearest point of its manifold, in place: all of them, or none.
+
+    Training and assigning need no call of this. It accepts a checkpoint that was loaded far off, a
+    write through an array that was kept from earlier, and serves weights with ``restore=False`` too.
+
+    Parameters
+    ----------
+    block : Block
+
+    Returns
+    -------
+    dict
+        As from `constrain`.
+
+    Examples
+    --------
+    >>> from gluon_cdopt import ManifoldDense
+    >>> from gluon_cdopt.manifolds import Sphere
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere, restore=False)
+    >>> layer.initialize()
+    >>> layer.weight.set_data(mx.nd.array([[3, 4]]))
+    >>> project(layer)
+    parameter  moved / norm
+    weight     0.8
+    """
+    params, points = _constrained(block), {}
+    for path, param in params.items():
+        with mx.autograd.pause(), upkeep.naming(param):
+            points[path] = param.constraint.project(param.raw()) if param.has_data else None
+    movements = Movements((path, _movement(params[path], point)) for path, point in points.items())
+    for path, point in points.items():
+        if point is not None:
+            params[path].assign(point)
+    return movements
+
+
+def unconstrain(block: Block, name: Names = "weight") -> None:
     """Remove constraints in place, leaving the projected weights as the parameters' values.
 
     Parameters
     ----------
     block : Block
-    name : str
+    name : str or list of str
         As in `constrain`. A pattern passes over the parameters that are not constrained.
 
     Examples
@@ -159,14 +205,13 @@ def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
     >>> from gluon_cdopt import ManifoldDense
     >>> from gluon_cdopt.manifolds import Sphere
     >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere)
-    >>> layer.initialize()
-    >>> raw_weight(layer.weight)[:] = mx.nd.array([[2, 0]])
-    >>> layer.feasibility()
-    3.0
+    >>> layer.initialize(mx.init.Constant(mx.nd.array([[1, 0]])))
+    >>> with mx.autograd.record():
+    ...     y = layer(mx.nd.array([[3, 4]]))
+    >>> mx.autograd.grad(y, [raw_weight(layer.weight)])[0].asnumpy()
+    array([[0., 4.]], dtype=float32)
     """
-    if (remembered := scope.sequence.get()) is not None and not scope.is_symbolic():
-        remembered.clear()  # The caller may write to it.
-    return parameter.read_raw(param, ctx)
+    return reading.raw(param, ctx)
 
 
 def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
@@ -188,14 +233,13 @@ def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
     --------
     >>> from gluon_cdopt import ManifoldDense
     >>> from gluon_cdopt.manifolds import Sphere
-    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere)
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere, restore=False)
     >>> layer.initialize()
     >>> layer.weight.set_data(mx.nd.array([[2, 0]]))
     >>> effective_weight(layer.weight).asnumpy()
     array([[0.8, 0. ]], dtype=float32)
     """
-    weight = parameter.read_raw(param, ctx)
-    return in_current_mode(param.effective(weight)) if is_constrained(param) else weight
+    return reading.effective(param, ctx)
 
 
 def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> Tensor:
@@ -219,16 +263,16 @@ def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> Tensor:
     --------
     >>> from gluon_cdopt import ManifoldDense
     >>> from gluon_cdopt.manifolds import Sphere
-    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere, penalty_param=0.5)
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere, penalty_param=0.5, restore=False)
     >>> layer.initialize()
     >>> layer.weight.set_data(mx.nd.array([[2, 0]]))
     >>> get_quad_penalty(layer).asscalar()
     4.5
     """
     params = [param for _, param in blocks.named_parameters(net).values()]
-    graphs.depend_on(params)
+    tracing.depend_on(params)
     terms = {param: param.penalty_param for param in params if is_constrained(param)}
-    return parameter.penalty(terms, ctx, params[-1] if params else None)
+    return reading.penalty(terms, ctx, params[-1] if params else None)
 
 
 class Feasibility(NamedTuple):
@@ -267,7 +311,7 @@ def feasibility_report(net: Block) -> FeasibilityReport:
     --------
     >>> from gluon_cdopt import ManifoldDense
     >>> from gluon_cdopt.manifolds import Sphere
-    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere)
+    >>> layer = ManifoldDense(1, in_units=2, manifold_class=Sphere, restore=False)
     >>> layer.initialize()
     >>> layer.weight.set_data(mx.nd.array([[1.1, 0]]))
     >>> feasibility_report(layer)
@@ -277,25 +321,25 @@ def feasibility_report(net: Block) -> FeasibilityReport:
     report = FeasibilityReport()
     with mx.autograd.pause():
         for name, param in _constrained(net).items():
-            weight, constraint = param.raw(), param.constraint
+            weight, constraint = param.seen(), param.constraint
             violations = constraint.violation(weight), constraint.effective_violation(weight)
             report[name] = Feasibility(constraint.manifold, *violations)
     return report
 
 
 def _projected(name: str, param: ManifoldParameter, tolerance: float) -> NDArray:
-    weight, constraint = param.raw(), param.constraint
+    weight, constraint = param.seen(), param.constraint
     with mx.autograd.pause():
         try:
             projected, moved = constraint.settle(weight)
             if moved <= tolerance:
                 return projected
             cause = f"projecting would move it by {moved:.3g} of its norm, above tolerance={tolerance:g}"
-            remedy = "Train on with ManifoldTrainer or a larger penalty_param, or raise the tolerance"
+            remedy = "Accept the move with gluon_cdopt.project(net) and train on, or raise the tolerance"
         except InfeasibleWeightError as error:
-            cause, remedy = str(error), "Go back to an earlier checkpoint, and train with ManifoldTrainer"
+            cause, remedy = str(error), "Go back to an earlier checkpoint"
     violation = constraint.violation(weight)
-    message = f"{name} has drifted off {constraint!r} (||C|| = {violation:.3g}): {cause}. {remedy}"
+    message = f"{name} is far off {constraint!r} (||C|| = {violation:.3g}): {cause}. {remedy}"
     raise InfeasibleWeightError(message, violation)
 
 
@@ -336,7 +380,7 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
         tolerance = _checks.number("tolerance", tolerance, allow_zero=True)
     blocks.require_initialized(net)
     projected = {name: _projected(name, param, tolerance) for name, param in _constrained(net).items()}
-    frozen = blocks.independent_copy(net)
+    frozen = copying.independent_copy(net)
     for name, param in _constrained(frozen).items():
         param.impose(Constraint(), projected[name])
     for _, block in list(blocks.walk(frozen)):

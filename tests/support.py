@@ -17,8 +17,6 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
-# For tests that move a weight far off on purpose, and then save, load or export it.
-saves_far_weights = pytest.mark.filterwarnings("ignore:.* was (saved|loaded) off")
 needs_a_gpu = pytest.mark.skipif(not mx.context.num_gpus(), reason="needs a GPU")
 
 
@@ -33,9 +31,9 @@ def normal(*shape, dtype="float32", ctx=None):
 
 
 def numpy(x):
-    """A float64 copy of an array, or of a parameter's first copy."""
+    """A float64 copy of an array, or of a parameter's first copy as it lies."""
     mx.nd.waitall()  # A stock Deconvolution scrambles its weight while it runs.
-    x = x.list_data()[0] if isinstance(x, mx.gluon.Parameter) else x
+    x = x._check_and_get(x._data, list)[0] if isinstance(x, mx.gluon.Parameter) else x
     return np.array(x.asnumpy() if hasattr(x, "asnumpy") else x, dtype=np.float64)
 
 
@@ -73,7 +71,9 @@ def sequential(*layers):
 
 
 def nudge(param, size=0.05):
-    """Move a weight off its manifold by about `size` of its norm, so that A(W) differs from W."""
+    """Move a weight off its manifold by about `size` of its norm, and leave it there: A(W) then differs from W."""
+    if getattr(param, "is_constrained", False):
+        param.restore = False
     values = numpy(param)
     noise = np.random.standard_normal(values.shape) * (np.sqrt(np.mean(values**2)) or 1)
     param.set_data(array(values * (1 + size) + size * noise, param.dtype))

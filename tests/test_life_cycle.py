@@ -19,7 +19,6 @@ from tests.support import (
     numpy,
     parameter,
     repickled,
-    saves_far_weights,
     sequential,
     snapshot,
 )
@@ -190,7 +189,6 @@ ACTIONS += [Life.unconstrain, Life.freeze, Life.copy, Life.save, Life.load, Life
 ACTIONS += [Life.reset_ctx, Life.drift, Life.constrain]
 
 
-@saves_far_weights
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_life(seed, mode, tmp_path):
     choose = random.Random(f"{seed} {mode}").choice

@@ -42,8 +42,9 @@ print(net._cached_graph[1].tojson())
 """
 
 
-def test_importing_changes_nothing_that_stock_blocks_compute():
-    assert run_python("-c", f"import gluon_cdopt{TRAIN_STOCK_BLOCKS}") == run_python("-c", TRAIN_STOCK_BLOCKS)
+def test_using_the_package_changes_nothing_that_stock_blocks_compute():
+    ours = "import gluon_cdopt; gluon_cdopt.CenteredLayer(prefix='')"
+    assert run_python("-c", ours + TRAIN_STOCK_BLOCKS) == run_python("-c", TRAIN_STOCK_BLOCKS)
 
 
 @pytest.mark.skipif(not ANY_ORDER, reason="from Python 3.12 on, MXNet imports only after gluon_cdopt")

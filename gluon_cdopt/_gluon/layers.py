@@ -10,6 +10,7 @@ from mxnet.ndarray import NDArray
 
 from . import deconvolution
 from .parameter import ManifoldParameter, stored
+from .stand_ins import StandIn
 
 _RUNS_A_BLOCK = ("forward", "hybrid_forward", "__call__", "__getattribute__")
 
@@ -40,7 +41,8 @@ def overrides(block: Block, base: type) -> list[str]:
         member = getattr(base, name, None)
         return name in _RUNS_A_BLOCK or (is_helper and (callable(member) or isinstance(member, property)))
 
-    own = [name for name, value in vars(block).items() if not isinstance(value, deconvolution._SafeForward)]
+    ours = (StandIn, deconvolution._SafeForward)
+    own = [name for name, value in vars(block).items() if not isinstance(value, ours)]
     inherited = [name for cls in type(block).__mro__ if cls not in base.__mro__ for name in vars(cls)]
     return sorted(set(filter(takes_part, own + inherited)))
 

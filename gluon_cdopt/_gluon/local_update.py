@@ -10,8 +10,8 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from .._arrays import legacy
-from . import blocks, scope
-from .parameter import is_constrained
+from . import blocks
+from .parameter import ManifoldParameter, is_constrained
 from .stacks import Bundle, stackable
 from .updater import StackingUpdater
 
@@ -46,7 +46,7 @@ class LocalUpdateTrainer(Trainer):
             for param in self._params
             if param.grad_req == "null" and param.name.endswith(STATISTICS)
         }
-        self._keep_statistics(self._statistics)
+        self._keep_statistics(map(ManifoldParameter.adopt, self._statistics))
 
     @property
     def _trainable(self) -> list[Parameter]:
@@ -175,12 +175,7 @@ class LocalUpdateTrainer(Trainer):
         counts = self._optimizer._all_index_update_counts
         counts[self._contexts[0].device_id] = dict(self._optimizer._index_update_count)
 
-
-@scope.wraps(Parameter, "set_data")
-@scope.wraps(Parameter, "_init_impl")
-@scope.wraps(Parameter, "cast")
-def _follow_statistics(stock: Any, param: Parameter, /, *args: Any, **kwargs: Any) -> None:
-    """Statistics that are loaded or initialized are what a refused batch must go back to."""
-    stock(param, *args, **kwargs)
-    if isinstance(param._trainer, LocalUpdateTrainer) and param in param._trainer._statistics:
-        param._trainer._keep_statistics([param])
+    def _follow(self, param: Parameter) -> None:
+        """Statistics that are loaded or initialized are what a refused batch must go back to."""
+        if param in getattr(self, "_statistics", ()):
+            self._keep_statistics([param])

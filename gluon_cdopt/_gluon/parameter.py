@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Parameter
-from mxnet.gluon.loss import Loss
+from mxnet.gluon import Block, Parameter, Trainer
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
 from .. import _checks
-from .._arrays import Tensor, from_numpy, in_current_mode, legacy
+from .._arrays import Tensor, as_float_array, from_numpy, in_current_mode, legacy
+from .._host import on_host
 from ..constraint import Constraint
 from ..errors import InfeasibleWeightError, ManifoldWarning
-from . import deconvolution, graphs, scope
-
-# Loading or saving a weight whose effective value is further off than this gives a warning.
-MAX_QUIET_VIOLATION = 1e-2
-_SAY_WHICH = "Say which you mean, with gluon_cdopt.effective_weight(param) or gluon_cdopt.raw_weight(param)"
-_folding_methods: set[Callable[..., Any]] = set()
+from . import graphs, patches, scope, tracing, upkeep
+from .read_only import read_only
+from .scope import Reader
 
 
 class Unmapped(NamedTuple):
@@ -35,7 +32,7 @@ class Unmapped(NamedTuple):
 
 def folds(hybrid_forward: Any) -> Any:
     """Mark a `hybrid_forward` that can take an `Unmapped` weight. A subclass's own gets ``A(W)``."""
-    _folding_methods.add(hybrid_forward)
+    hybrid_forward.folding = hybrid_forward  # Not a flag, which functools.wraps would hand on.
     return hybrid_forward
 
 
@@ -46,25 +43,42 @@ class ManifoldParameter(Parameter):
     beside a constrained weight are of this class too.
     """
 
+    # Set by the modules above this one: how a block, and a trainer, are fitted to a constrained weight.
+    adapt_block: ClassVar[Callable[[Block], None]]
+    adapt_trainer: ClassVar[Callable[[Trainer], None]] = staticmethod(lambda trainer: None)
+
     default_ctx: mx.Context | None = None
-    # Counts assignments, so that a trainer notices values that it has not checked.
+    # Those that an operator adds to its product with this weight.
+    biases: tuple[Parameter, ...] = ()
+    # Counts the changes of its values, so that no effective weight outlives them.
     revision = 0
+    upkeep: upkeep.Upkeep
     _constraint: Constraint
     _grad_stype: str
-    _var_signature: Any = None
+    _stand_ins: dict[mx.Context, tuple[NDArray, NDArray]]
+    _var: Symbol | None
+    _var_signature: Any = (None, None)
     _warned: frozenset[str] = frozenset()
-    _beta_is_traced = False
+    _beta_is_traced = _is_loading = False
+    _constrained_at = 0
 
     @classmethod
     def adopt(cls, param: Parameter) -> ManifoldParameter:
         require_adoptable(param)
         if type(param) is Parameter:
-            param.__class__, param._constraint = cls, Constraint()
+            patches.install()
+            param.__class__, param._constraint, param.upkeep = cls, Constraint(), upkeep.Upkeep()
+            param.upkeep.is_exposed = param.has_data
+            param._stand_ins = {}
         return param
 
     @property
     def is_constrained(self) -> bool:
         return not self._constraint.is_free
+
+    @property
+    def is_restored(self) -> bool:
+        return self._constraint.restore and not self._constraint.is_free
 
     @property
     def has_shape(self) -> bool:
@@ -101,13 +115,27 @@ class ManifoldParameter(Parameter):
             graphs.invalidate(self)
         self._constraint.beta = value
 
+    @property
+    def restore(self) -> bool:
+        return self._constraint.restore
+
+    @restore.setter
+    def restore(self, value: bool) -> None:
+        if _checks.flag("restore", value) != self.restore:
+            constraint = copy.copy(self._constraint)
+            constraint.restore = bool(value)
+            enlist_trainer(self, constraint)
+            self._constraint = constraint
+            self.upkeep.handed_out()
+
     def impose(self, constraint: Constraint, values: NDArray | None = None) -> None:
         """Set the constraint, with the `values` that `prepare` gave for it."""
+        self._constraint, self._warned = constraint, frozenset()
         if values is not None:
             self.assign(values)
-        self._constraint, self._warned = constraint, frozenset()
-        self.revision += 1
         graphs.invalidate(self)
+        if self.is_constrained:
+            self._constrained_at = self._changed_at
 
     def warn(self, cause: str, message: str) -> None:
         if cause not in self._warned:
@@ -117,15 +145,42 @@ class ManifoldParameter(Parameter):
     # Reading
 
     def raw(self, ctx: mx.Context | None = None) -> NDArray:
-        """`W` as a legacy array, on `ctx` or else on the first context."""
+        """`W` as it lies: a legacy array, on `ctx` or else on the first context, that is not to be kept."""
         require_data(self)
         return legacy(self._data[0] if ctx is None else super().data(ctx))
 
+    def current(self, ctx: mx.Context | None = None) -> NDArray:
+        """`raw`, once what was written by hand has been projected."""
+        self._prepare_to_read(scope.call.get())
+        return self.raw(ctx)
+
+    def seen(self) -> NDArray:
+        """`current` for a report, which also shows a weight that cannot be used."""
+        if self.is_restored and self.has_data:
+            self.upkeep.before_looking(self)
+        return self.raw()
+
+    def raw_var(self) -> Symbol:
+        if (trace := tracing.trace.get()) is not None:
+            trace.is_ours = True
+        shape, dtype = signature = (self.shape, np.dtype(self.dtype))
+        if signature != self._var_signature:  # Gluon keeps the variable of the first trace for ever.
+            if self._var is not None and trace is not None and self in trace.unshaped:
+                self._var._set_attr(__shape__=str(tuple(shape)))
+            else:
+                forget_variable(self)
+            self._var_signature = signature
+        return in_current_mode(super().var())
+
     def effective(self, weight: Tensor) -> Tensor:
         """``A(weight)`` as a legacy tensor, computed once for a whole traced graph or unrolled sequence."""
-        is_symbol, trace = isinstance(weight, Symbol), graphs.trace.get()
+        is_symbol, trace = isinstance(weight, Symbol), tracing.trace.get()
+        if is_symbol and trace is not None and not self.has_shape:
+            trace.unshaped[self] = legacy(weight)
+        if is_symbol and tracing.is_sketching():
+            return legacy(weight)
         memo = trace.effective if is_symbol and trace is not None else scope.sequence.get()
-        place = graphs.subgraph_name() if is_symbol else (weight.context, mx.autograd.is_recording())
+        place = tracing.subgraph_name() if is_symbol else (weight.context, mx.autograd.is_recording())
         key = (self, self.revision, place)
         apply: Callable[[Tensor], Tensor] = self._traced_a if is_symbol else self.constraint.A
         if memo is None:
@@ -135,108 +190,170 @@ class ManifoldParameter(Parameter):
         return memo[key]
 
     def _traced_a(self, weight: Symbol) -> Symbol:
-        trace = graphs.trace.get()
-        if trace is not None and not self.has_shape:
-            trace.provisional = True  # Shape inference cannot pass backward through A.
-            return weight
-        if trace is not None and trace.is_rehearsal:
-            return weight
-        constraint = self.constraint
-        try:
-            with mx.name.Prefix(f"{self.name}_{graphs.subgraph_name()}"):
-                return constraint.A(weight)
-        except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
-            if trace is not None and not trace.root._active:
-                trace.provisional = True  # An eager block, which traces only to infer shapes.
-                return weight
-            raise TypeError(
-                f"cannot hybridize {self.name} on {constraint!r}: {error}. Write A(X) with operators that "
-                "take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize this block"
-            ) from error
+        def apply(constraint: Constraint, weight: Symbol) -> Symbol:
+            try:
+                with mx.name.Prefix(f"{self.name}_{tracing.subgraph_name()}"):
+                    return constraint.A(weight)
+            except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
+                raise TypeError(
+                    f"cannot hybridize {self.name} on {constraint!r}: {error}. Write A(X) with operators that "
+                    "take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize this block"
+                ) from error
 
-    def _as_read(self, weight: Tensor) -> Any:
-        call = scope.call.get()
-        if call is scope.FEEDING or not self.is_constrained:
-            return weight
-        if call is None:
-            if isinstance(weight, NDArray):
-                self._warn_if_recorded("data() outside any forward pass")
-            return weight
-        block: Any = call.block
-        deconvolution.protect(block)
-        if isinstance(block, Loss) and (block.params._shared or self not in block.params.values()):
-            message = (
-                f"is read in the loss {block.name}, where it is the effective weight A(W), on which a "
-                f"regularizer of the constraint vanishes. {_SAY_WHICH}"
-            )
-            call.doubts.setdefault(self, functools.partial(self.warn, "loss", message))
-        method = getattr(block.hybrid_forward, "__func__", None) if call.collects else None
-        if method in _folding_methods and block.weight is self and self.has_shape:
-            return Unmapped(self, legacy(weight))
+        return self.traced(apply, lambda weight: weight, weight)
+
+    def traced(self, function: Callable[..., Symbol], sketch: Callable[..., Symbol], weight: Symbol) -> Symbol:
+        """``function(constraint, weight)``, for which `sketch` stands in while the shape is not known."""
+        trace = tracing.trace.get()
+
+        def either(weight: Symbol) -> Symbol:
+            if trace is None or (self.has_shape and not trace.is_sketching):
+                return function(self.constraint, weight)
+            if not self.has_shape:  # Shape inference cannot pass backward through A.
+                trace.unshaped[self] = weight
+            trace.is_provisional |= not trace.is_sketching
+            return sketch(weight)
+
+        return either(weight) if self.has_shape else tracing.needs_shapes(either)(weight)
+
+    def _prepare_to_read(self, call: scope.Call | None) -> bool:
+        """Restore the weight if this reader needs that. Returns whether it computes with the weight."""
+        if not self.is_restored or self._data is None:
+            return call is not None
+        if mx.autograd.is_recording():
+            self.upkeep.before_recording(self, is_first_read=call is None or self not in call.checked)
+            if call is not None:
+                call.checked.add(self)
+            return True
+        (self.upkeep.before_looking if call is None else self.upkeep.before_inference)(self)
+        return call is not None
+
+    def _in_forward_pass(self, weight: Tensor, call: scope.Call | None) -> Any:
+        if call is not None and call.reader is Reader.HYBRID_FORWARD:
+            block: Any = call.block
+            ManifoldParameter.adapt_block(block)
+            function = getattr(block.hybrid_forward, "__func__", None)
+            if getattr(function, "folding", False) is function and block.weight is self:
+                return Unmapped(self, legacy(weight))
         effective = self.effective(weight)
-        return scope.read_only(effective) if isinstance(effective, NDArray) else in_current_mode(effective)
+        return read_only(effective) if isinstance(effective, NDArray) else in_current_mode(effective)
+
+    def _lent(self, arrays: Any) -> Any:
+        self.upkeep.handed_out()
+        self.revision += 1
+        return arrays
+
+    def _with_gradient(self, weight: NDArray) -> NDArray:
+        """MKLDNN gives a bias a gradient only if the weight of its product takes one too."""
+        is_needed = self._grad is None and any(bias._grad is not None for bias in self.biases)
+        if not (is_needed and mx.autograd.is_recording()):
+            return weight
+        original, stand_in = self._stand_ins.get(weight.context, (None, None))
+        if original is not weight:
+            stand_in = weight.detach()
+            stand_in.attach_grad()
+            self._stand_ins[weight.context] = weight, stand_in
+        return stand_in
 
     def data(self, ctx: mx.Context | None = None) -> NDArray:
-        return self._as_read(super().data(ctx))
+        weight, call = super().data(ctx), scope.call.get()
+        is_fed = call is not None and call.reader is Reader.GRAPH
+        if self._constraint.is_free:
+            return weight if call is None or call.reader is Reader.FORWARD else self._with_gradient(weight)
+        if not self._prepare_to_read(call):
+            return self._lent(weight)
+        weight = self._with_gradient(weight)
+        return weight if is_fed else self._in_forward_pass(weight, call)
 
     def list_data(self) -> list[NDArray]:
-        self._warn_if_recorded("list_data()")
-        return super().list_data()
+        arrays = super().list_data()
+        if self._constraint.is_free:
+            return arrays
+        if mx.autograd.is_recording():
+            return [self.data(ctx) for ctx in self._ctx_list]
+        self._prepare_to_read(None)
+        return self._lent(arrays)
 
-    def _warn_if_recorded(self, reader: str) -> None:
-        if self.is_constrained and mx.autograd.is_recording() and scope.call.get() is not scope.FEEDING:
-            gives = "which gives the raw weight W and not the effective weight A(W)"
-            self.warn("read", f"is read under autograd.record() by {reader}, {gives}. {_SAY_WHICH}")
+    def raw_for_user(self, ctx: mx.Context | None) -> NDArray:
+        self.current(ctx)
+        return self._lent(super().data(ctx))
 
     def var(self) -> Symbol:
-        signature = (self._shape, np.dtype(self.dtype))
-        if signature != self._var_signature:  # Gluon keeps the variable of the first trace for ever.
-            self._var: Symbol | None = None
-            self._var_signature = signature
-        return self._as_read(in_current_mode(super().var()))
+        call = scope.call.get()
+        is_mapped = self.is_constrained and call is not None and call.reader is not Reader.GRAPH
+        return self._in_forward_pass(self.raw_var(), call) if is_mapped else self.raw_var()
 
     def _reduce(self) -> NDArray:
-        values = scope.within(scope.call, scope.FEEDING, super()._reduce)
-        if scope.call.get() is not scope.FEEDING:
-            remedy = "Train with ManifoldTrainer, or add get_quad_penalty(net) with a larger penalty_param"
-            self._warn_if_off("saved", remedy)
-        return values
-
-    def _warn_if_off(self, action: str, remedy: str) -> None:
-        if self.is_constrained and action not in self._warned:
-            violation = self.constraint.effective_violation(self.raw())
-            if not violation <= MAX_QUIET_VIOLATION:
-                cause = (
-                    f"was {action} off {self.constraint!r}: its effective value has ||C|| = {violation:.3g}"
-                )
-                self.warn(action, f"{cause}. No value was changed. {remedy}")
+        """What is saved. It raises before Gluon opens the file."""
+        copies = legacy(super().list_data())
+        if self.is_restored:
+            self.upkeep.before_saving(self)
+        with mx.autograd.pause():
+            values = copies[0].copyto(mx.cpu())
+            if len(copies) > 1:
+                values = mx.nd.add_n(*(data.copyto(mx.cpu()) for data in copies)) / len(copies)
+                is_averaged = self.is_restored and self.upkeep.as_loaded is None
+                values = upkeep.restored(self, values) if is_averaged else values
+        if self.is_constrained and not np.isfinite(on_host([values])[0]).all():
+            raise InfeasibleWeightError(
+                f"{self.name} holds NaN or infinity, so nothing was saved. Go back to the last checkpoint"
+            )
+        return in_current_mode(values)
 
     # Writing
 
     def assign(self, values: NDArray) -> None:
+        """Store values that are feasible."""
         with mx.autograd.pause():
-            self.set_data(in_current_mode(values))
+            self._store(in_current_mode(values))
+
+    def _store(self, values: Any) -> None:
+        if self.has_data and len(self._shape) > 2:
+            on_host(legacy(self._data))  # Inference may have left a kernel in a layout that takes no write.
+        super().set_data(values)
+        self._changed()
+
+    def _changed(self) -> None:
+        self.revision += 1
+        self.upkeep.assigned()
+        if (follow := getattr(self._trainer, "_follow", None)) is not None:
+            follow(self)
+
+    def set_data(self, data: Any) -> None:
+        if self.is_restored and not self._is_loading and (self.has_data or self._deferred_init):
+            data = data.tostype("default") if getattr(data, "stype", "default") != "default" else data
+            with mx.autograd.pause():
+                values = as_float_array(f"the values of {self.name}", data).astype(self.dtype, copy=False)
+                self.shape = values.shape
+                data = in_current_mode(upkeep.restored(self, values))
+        self._store(data)
 
     def initialize(self, init: Any = None, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().initialize(init, self.default_ctx if ctx is None else ctx, *args, **kwargs)
+        kept = self._data, self._grad, self._deferred_init
+        try:
+            super().initialize(init, self.default_ctx if ctx is None else ctx, *args, **kwargs)
+        except InfeasibleWeightError:
+            self._data, self._grad, self._deferred_init = kept
+            raise
 
     def _finish_deferred_init(self) -> None:
         if not self._deferred_init:
             return
         init, contexts, default_init, values = self._deferred_init
-        redrawn: list[str] = []
-        with mx.autograd.pause():
+        zeros: list[str] = []
+        with mx.autograd.pause(), upkeep.naming(self):
             if values is None:
-                values, redrawn = self._draw(init, default_init)
-            if redrawn:  # About one large square draw in a hundred is singular by chance.
-                values, redrawn = self._draw(init, default_init)
+                try:
+                    values, zeros = self._draw(init, default_init)
+                except InfeasibleWeightError:  # About one large square draw in a hundred is singular by chance.
+                    values, zeros = self._draw(init, default_init)
             self._deferred_init: tuple[Any, ...] = ()
             self._init_impl(values, contexts)
-        if redrawn:
+        if zeros:
             self.warn(
-                "redrawn",
-                f"starts at random in {'; '.join(dict.fromkeys(redrawn))}: its initial values there (zero or "
-                f"rank-deficient) have no projection onto {self.constraint!r}. Give values that have one",
+                "zeros",
+                f"starts at random in {'; '.join(dict.fromkeys(zeros))}: its initial values there are zero, "
+                f"which has no projection onto {self.constraint!r}",
             )
 
     def _draw(self, init: Any, default_init: Any) -> tuple[NDArray, list[str]]:
@@ -251,7 +368,8 @@ class ManifoldParameter(Parameter):
 
     def _init_impl(self, data: NDArray, ctx_list: list[mx.Context]) -> None:
         super()._init_impl(data if data.stype != "default" else in_current_mode(data), ctx_list)
-        self.revision += 1
+        self.upkeep = upkeep.Upkeep()
+        self._changed()
 
     def _init_grad(self) -> None:
         if self.is_constrained and self.grad_req == "add" and self._grad_stype != "default":
@@ -262,43 +380,62 @@ class ManifoldParameter(Parameter):
     def _load_init(self, data: NDArray, ctx: Any, *args: Any, **kwargs: Any) -> None:
         if ctx is None and not self.has_data and not self._deferred_init:
             ctx = self.default_ctx
-        super()._load_init(in_current_mode(data), ctx, *args, **kwargs)
-        remedy = "If it was trained without the constraint, load it into plain layers and then call constrain"
-        self._warn_if_off("loaded", remedy)
+        self._is_loading = True
+        try:
+            super()._load_init(in_current_mode(data), ctx, *args, **kwargs)
+        finally:
+            self._is_loading = False
+        if self.is_constrained:
+            self.upkeep.loaded(self)
 
-    def set_data(self, data: NDArray) -> None:
-        super().set_data(data)
-        self.revision += 1
+    def _set_trainer(self, trainer: Trainer) -> None:
+        super()._set_trainer(trainer)
+        if self.is_restored and trainer is not None:
+            self.upkeep.is_suspect = True  # The tolerance may be another.
+            ManifoldParameter.adapt_trainer(trainer)
+
+    def _keeping_status(self, change: Callable[[], None]) -> None:
+        """Run what replaces the arrays by others with the same values, as nearly as their dtype allows."""
+        if self.has_data:
+            self.seen()
+        was_loaded = self.upkeep.as_loaded is not None
+        change()
+        self._changed()
+        self.upkeep.is_suspect = True
+        if was_loaded:
+            self.upkeep.loaded(self)
 
     def reset_ctx(self, ctx: Any) -> None:
-        scope.within(scope.call, scope.FEEDING, super().reset_ctx, ctx)
+        def move() -> None:
+            contexts = [ctx or mx.current_context()] if ctx is None or isinstance(ctx, mx.Context) else ctx
+            with mx.autograd.pause():
+                self._init_impl(self.raw(), contexts)
+
+        self._keeping_status(move) if self.is_constrained and self.has_data else super().reset_ctx(ctx)
 
     def cast(self, dtype: Any) -> None:
         if self.is_constrained:
             _checks.float_dtype(f"the dtype of {self.name}", dtype)
-        super().cast(dtype)
-        self.revision += 1
+        self._keeping_status(lambda: Parameter.cast(self, dtype))
 
     # Copying
 
     def __getstate__(self) -> dict[str, Any]:
-        values = self.raw().asnumpy() if self.has_data else None
-        transient: dict[str, Any] = {
-            "_grad": None,
-            "_trainer": None,
-            "_var": None,
-            "_changed_at": 0,
-            "_warned": frozenset(),
-        }
-        return {**vars(self), **transient, "_data": values}
+        state = {**vars(self), "_data": self.seen().asnumpy() if self.has_data else None, "_changed_at": 0}
+        for name in "upkeep", "_stand_ins", "_warned", "_constrained_at", "_var_signature":
+            state.pop(name, None)
+        return {**state, "_grad": None, "_trainer": None, "_var": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_changed_at" not in state:  # Pickled by 0.1.0, which kept the constraint's keywords apart.
             keywords = vars(state.pop("recipe")) if "recipe" in state else {}
             state["_constraint"] = Constraint(beta=state.pop("penalty_param", 0), **keywords)
-        self.__dict__.update(state)
+        patches.install()
+        vars(self).update(state, upkeep=upkeep.Upkeep(), _stand_ins={}, _var_signature=(None, None))
         if self.has_data:
             self._init_impl(from_numpy(state["_data"], ctx=mx.cpu()), self._ctx_list)
+            if self.is_constrained:
+                self.upkeep.loaded(self)
 
 
 def has_shape(param: Parameter) -> bool:
@@ -315,8 +452,24 @@ def is_constrained(param: Parameter) -> bool:
 
 
 def is_restored(param: Parameter) -> bool:
-    """Whether steps of `param` are capped and restored."""
-    return is_constrained(param)
+    """Whether `param` is kept on its manifold by more than its penalty."""
+    return isinstance(param, ManifoldParameter) and param.is_restored
+
+
+def forget_variable(param: Parameter) -> None:
+    param._var = None
+    # Making a variable turns a constant initializer's array into a list, on which it fails the next time.
+    if isinstance(param.init, mx.init.Constant) and isinstance(param.init._kwargs["value"], list):
+        param.init._kwargs["value"] = np.array(param.init._kwargs["value"])
+
+
+def enlist_trainer(param: Parameter, constraint: Constraint) -> None:
+    """Make the trainer that holds `param` ready to keep `constraint`, or raise if it cannot be."""
+    if param._trainer is not None and constraint.restore and not constraint.is_free:
+        try:
+            ManifoldParameter.adapt_trainer(param._trainer)
+        except ValueError as error:
+            raise ValueError(f"cannot keep {param.name} on its manifold: {error}") from None
 
 
 def require_adoptable(param: Parameter) -> None:
@@ -334,7 +487,8 @@ def _fit(constraint: Constraint, param: Parameter) -> None:
     try:
         constraint.fit(tuple(map(int, param._shape)), param.dtype)
     except ValueError as error:
-        raise ValueError(f"cannot constrain {param.name} of shape {param._shape}: {error}") from error
+        note = constraint.layout_note(param._shape)
+        raise ValueError(f"cannot constrain {param.name} of shape {param._shape}: {error}{note}") from error
 
 
 def prepare(param: Parameter, constraint: Constraint) -> NDArray | None:
@@ -344,47 +498,11 @@ def prepare(param: Parameter, constraint: Constraint) -> NDArray | None:
     if has_shape(param):
         _fit(constraint, param)
     values = stored(param)
+    if values is None and param._deferred_init and param._deferred_init[3] is not None:
+        values = as_float_array(param.name, param._deferred_init[3]).astype(param.dtype)
     try:
-        return None if values is None or constraint.is_free else constraint.project(values)
+        with mx.autograd.pause():
+            return None if values is None or constraint.is_free else constraint.project(values)
     except InfeasibleWeightError as error:
-        raise InfeasibleWeightError(f"cannot constrain {param.name}: {error}", error.violation) from None
-
-
-def read_raw(param: Parameter, ctx: mx.Context | None) -> Tensor:
-    """`W` as the forward pass in progress can use it: a variable, or the array on `ctx`."""
-    if not isinstance(param, Parameter):
-        raise TypeError(f"param must be a Gluon Parameter, such as layer.weight; got {type(param).__name__}")
-    if (call := scope.call.get()) is not None and call is not scope.FEEDING:
-        call.doubts[param] = lambda: None
-    if scope.is_symbolic():
-        graphs.depend_on([param])
-        return scope.within(scope.call, scope.FEEDING, param.var)
-    require_data(param)
-    return in_current_mode(scope.within(scope.call, scope.FEEDING, param.data, ctx))
-
-
-def penalty(terms: dict[ManifoldParameter, float], ctx: mx.Context | None, like: Parameter | None) -> Tensor:
-    """The sum of each factor times ``||C(W)||_F^2``, as the current mode's scalar; zero is `like`'s kind."""
-    is_symbolic, trace, parts = scope.is_symbolic(), graphs.trace.get(), []
-    for param, factor in terms.items():
-        param._beta_is_traced |= is_symbolic
-        if not factor:
-            continue
-        if is_symbolic and trace is not None and not param.has_shape:
-            trace.provisional = True
-            continue
-        if ctx is None and not is_symbolic and mx.autograd.is_recording() and len(param.list_ctx()) > 1:
-            raise ValueError(
-                f"{param.name} is on several contexts, {param.list_ctx()}: "
-                "pass the context of the loss that the penalty is added to, as ctx"
-            )
-        weight = legacy(read_raw(param, ctx)) if is_symbolic else param.raw(ctx)
-        parts.append(factor * param.constraint.squared_violation(weight))
-    dtype = "float32" if like is None else like.dtype
-    if parts:
-        total = sum(parts[1:], parts[0])
-    elif is_symbolic:
-        total = mx.sym.zeros((1,), dtype)
-    else:
-        total = mx.nd.zeros(1, ctx or (like and like.list_ctx()[0]), dtype)
-    return total.as_np_ndarray().reshape(()) if mx.npx.is_np_array() else total
+        message = f"cannot constrain {param.name}: {error}{constraint.layout_note(param._shape)}"
+        raise InfeasibleWeightError(message, error.violation) from None

@@ -16,7 +16,7 @@ from .. import _checks
 from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._checks import Shape
 from .._gluon import layers
-from .._gluon.graphs import describe
+from .._gluon.tracing import describe, needs_shapes
 from ..manifolds import Stiefel
 from ..network import effective_weight
 from ..nn._base import ConstrainedLayer
@@ -146,12 +146,15 @@ class OrthogonalConv(ConstrainedLayer):
     def forward(self, x: Tensor) -> Tensor:
         if not hasattr(x, "as_nd_ndarray"):
             raise TypeError(f"{self.name} takes an MXNet array, got {type(x).__name__}")
-        shape = check_input(self, x, self._weights[0].dtype)
         if not self._in_channels:
             self._infer_channels(describe(x, now=True).shape)
-        if shape is not None:
-            self._check_shape(shape)
+        self._check_input(x)
         return super().forward(x)
+
+    @needs_shapes
+    def _check_input(self, x: Tensor) -> None:
+        if (shape := check_input(self, x, self._weights[0].dtype)) is not None:
+            self._check_shape(shape)
 
     def _infer_channels(self, shape: Shape | None) -> None:
         groups = self._declared.groups
@@ -189,6 +192,7 @@ class OrthogonalConv(ConstrainedLayer):
         kernel = self._factorization.kernel(**{name: legacy(factor) for name, factor in factors.items()})
         return kernel.reshape((0, 0, -1)) if self._layout == "NCW" else kernel
 
+    @needs_shapes
     def hybrid_forward(
         self, F: ModuleType, x: Tensor, bias: Tensor | None = None, **weights: Tensor
     ) -> Tensor:

@@ -9,12 +9,12 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import HybridBlock
 from mxnet.symbol import Symbol
 
 from .. import _checks
 from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, legacy, operators
-from .._gluon.graphs import describe
+from .._gluon.copying import Layer
+from .._gluon.tracing import describe, needs_shapes
 from .._kernels import CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE
 from ..nn._inputs import check_input
 
@@ -62,7 +62,7 @@ def _pairs_by_convolution(x: Symbol, channels: int) -> Symbol:
     return x + convolved(mx.sym.Activation(convolved(x, differences), "relu"), -differences.T)
 
 
-class GroupSort(HybridBlock):
+class GroupSort(Layer):
     """Sorts each run of `group_size` channels, smallest first (Anil, Lucas and Grosse, 2019).
 
     It maps any shape to itself. Its Jacobian is a permutation, at ties too. In a hybridized network, a
@@ -89,6 +89,7 @@ class GroupSort(HybridBlock):
         self._group_size: int = _checks.size("group_size", group_size)
         self._axis: int = int(axis)
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
         shape, size, axis = check_input(self, x), self._group_size, self._axis
         if shape is not None and (not -len(shape) <= axis < len(shape) or shape[axis] % size):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 
 from .. import _checks
+from .._arrays import from_numpy
 from ..errors import InfeasibleWeightError
 from .base import Manifold
 
 STEP = 1e-5
+# A share of a slope that no rounding explains, in float32 either.
+GROSS_ERROR = 0.05
 
 
 def check_manifold(manifold: Manifold, tolerance: float = 1e-6) -> dict[str, float]:
@@ -84,3 +88,53 @@ def _measure(manifold: Manifold, start_size: float, random: np.random.RandomStat
         slope_of_C = max(float(norm(C(ahead) - C(behind))), STEP * 1e-3)
         errors["J_A J_C = 0"] = norm(C(A(ahead)) - C(A(behind))) / slope_of_C
     return {name: float(error) for name, error in errors.items()}
+
+
+def require_sound_A(manifold: Manifold, dtype: Any) -> None:
+    """Refuse a user's `A` that is grossly wrong. It is run in `dtype` alone, which may be all that it takes."""
+    if all(method.__module__.startswith(f"{__package__}.") for method in (manifold.A, manifold.C)):
+        return
+    if type(manifold).A is Manifold.A:  # It is derived from C.
+        return
+    noise, direction = np.random.RandomState(0).standard_normal((2, *manifold.var_shape))
+    start = (noise / np.linalg.norm(noise)).astype(dtype)
+    try:
+        X = manifold.project(start)
+    except InfeasibleWeightError:
+        return  # The weight's own start will say whether there is a feasible point.
+    size, rounding = max(1.0, float(np.linalg.norm(X))), np.finfo(dtype).eps
+    if not np.linalg.norm(manifold.A(X) - X) <= rounding**0.25 * size:
+        faults = ["it moves a feasible point"]
+    elif manifold.has_inequalities:
+        return
+    else:
+        # In many dimensions, a random direction hardly leaves the manifold.
+        direction = sum(part / (np.linalg.norm(part) or 1) for part in (direction, start - X, X))
+        steps = [(share * rounding ** (1 / 3) * size * direction).astype(dtype) for share in (1, 0.1, 10)]
+        faults = [fault for fault, test in _FIRST_ORDER.items() if not any(test(manifold, X, h) for h in steps)]
+    if faults:
+        raise ValueError(
+            f"the A of {manifold!r} is wrong, and training would end in the wrong place: {'; '.join(faults)}. "
+            "check_manifold measures it. Mend A, or delete it to have one derived from C"
+        )
+
+
+def _dissolves(manifold: Manifold, X: np.ndarray, step: np.ndarray) -> bool:
+    C, A, norm = manifold.C, manifold.A, np.linalg.norm
+    return bool(norm(C(A(X + step)) - C(A(X - step))) <= GROSS_ERROR * norm(C(X + step) - C(X - step)))
+
+
+def _has_its_gradient(manifold: Manifold, X: np.ndarray, step: np.ndarray) -> bool:
+    point = from_numpy(X)
+    point.attach_grad()
+    with mx.autograd.record():
+        product = (manifold.A(point) * from_numpy(step)).sum() + 0 * point.sum()
+    product.backward()
+    slope = np.vdot(step, manifold.A(X + step) - manifold.A(X - step)) / 2
+    return bool(abs(np.vdot(step, point.grad.asnumpy()) - slope) <= GROSS_ERROR * np.vdot(step, step))
+
+
+_FIRST_ORDER = {
+    "it leaves a small violation as large as it was, where it should square it": _dissolves,
+    "autograd's gradient is not its slope, as when it calls asscalar, asnumpy or detach": _has_its_gradient,
+}

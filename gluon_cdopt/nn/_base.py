@@ -9,12 +9,14 @@ from types import ModuleType
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import HybridBlock
 
 from .. import _checks
 from .._arrays import Tensor, in_current_mode
-from .._gluon import blocks, parameter
+from .._gluon import blocks, parameter, reading
+from .._gluon.copying import Layer
 from .._gluon.parameter import ManifoldParameter, folds, is_constrained
+from .._gluon.stand_ins import folded
+from .._gluon.tracing import needs_shapes
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean, Manifold
 from ..transfers import Transfer
@@ -24,7 +26,7 @@ SIZES = ("units", "channels", "groups", "hidden_size", "num_layers", "input_dim"
 INFERABLE_SIZES = ("in_units", "in_channels", "input_size")
 
 
-class ConstrainedLayer(HybridBlock):
+class ConstrainedLayer(Layer):
     """The constraint's members, over the parameters whose names end in `_constrained_suffix`."""
 
     _constrained_suffix = "weight"
@@ -34,26 +36,33 @@ class ConstrainedLayer(HybridBlock):
         own = blocks.own_parameters(self)
         return [param for name, param in own.items() if name.endswith(self._constrained_suffix)]
 
+    _shown_in_repr = _weights
+
     def _constrain(
         self,
         manifold_class: ManifoldClass,
         penalty_param: float,
         weight_var_transfer: Transfer | None,
         manifold_args: Mapping[str, Any] | None,
+        restore: bool = True,
     ) -> None:
         for param in self._weights:
-            keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args
+            keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
             constraint = blocks.constraint_for(self, param, *keywords)
             if not is_constrained(param):
-                blocks.attach(self, param, constraint, parameter.prepare(param, constraint))
+                values = parameter.prepare(param, constraint)
+                parameter.enlist_trainer(param, constraint)
+                blocks.attach(self, param, constraint, values)
             elif (
                 not (constraint.is_free or constraint.same_manifold(param.declared))
                 or constraint.beta not in (0, param.penalty_param)
+                or restore not in (True, param.restore)
                 or weight_var_transfer not in (None, param.declared.transfer)
             ):
                 raise ValueError(
                     f"the shared weight {param.name} is already on {param.declared.name} with penalty_param="
-                    f"{param.penalty_param}. Repeat its constraint keywords, or leave them out"
+                    f"{param.penalty_param} and restore={param.restore}. Repeat its constraint keywords, or "
+                    "leave them out"
                 )
         blocks.adopt_parameters(self)
 
@@ -73,6 +82,16 @@ class ConstrainedLayer(HybridBlock):
         for param in self._weights:
             param.penalty_param = value
 
+    @property
+    def restore(self) -> bool:
+        """Whether the weight is kept on its manifold by more than its penalty. It may be reassigned."""
+        return self._weights[0].restore
+
+    @restore.setter
+    def restore(self, value: bool) -> None:
+        for param in self._weights:
+            param.restore = value
+
     def A(self, weight: Tensor) -> Tensor:
         """The effective weight for a raw `weight`, with the same shape."""
         return self._weights[0].constraint.A(weight)
@@ -83,20 +102,17 @@ class ConstrainedLayer(HybridBlock):
 
     def quad_penalty(self, ctx: mx.Context | None = None) -> Tensor:
         """``||C(W)||_F^2`` summed over the layer's weights, on `ctx`: differentiable, not times beta."""
-        return parameter.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
+        return reading.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
 
     def feasibility(self) -> float:
         """``||C(W)||_F`` of the raw weight, or of all of them together."""
-        return math.hypot(*(param.constraint.violation(param.raw()) for param in self._weights))
+        return math.hypot(*(param.constraint.violation(param.seen()) for param in self._weights))
 
     def _describe(self) -> str:
         return super().__repr__()
 
     def __repr__(self) -> str:
         return f"{self._describe()[:-1]}, manifold={self._weights[0].declared.name})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return blocks.state_without_graph(self)
 
 
 class StockTwin(ConstrainedLayer):
@@ -120,6 +136,7 @@ class StockTwin(ConstrainedLayer):
         penalty_param: float = 0,
         weight_var_transfer: Transfer | None = None,
         manifold_args: Mapping[str, Any] | None = None,
+        restore: bool = True,
         **kwargs: Any,
     ) -> None:
         call = self._stock_signature.bind(*args, **kwargs)
@@ -131,13 +148,15 @@ class StockTwin(ConstrainedLayer):
             elif name == "dtype":
                 call.arguments[name] = _checks.float_dtype(name, value)
         super().__init__(*call.args, **call.kwargs)
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
 
 
 class FeedforwardTwin(StockTwin):
     """A twin that multiplies its one input by its `weight`."""
 
     @folds
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         check_input(self, x, self.weight.dtype)
-        return super().hybrid_forward(F, in_current_mode(floating(x, self.weight.dtype)), weight, bias)
+        inputs = in_current_mode(floating(x, self.weight.dtype))
+        return folded(super().hybrid_forward.__func__, self, F, inputs, weight, bias)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._arrays import Tensor, legacy
 from .._gluon.parameter import Unmapped
+from .._gluon.tracing import is_sketching
 from ..manifolds.base import Fold
 from ..transfers import Rearrangement
 
@@ -23,7 +24,7 @@ def fold(weight: Any, rows: int, axis: int) -> Fold | None:
     only ``weight[k]``. With `axis` 1 it takes the runs of ``len(weight)`` inputs that meet such runs of the
     flattened weight.
     """
-    if not isinstance(weight, Unmapped):
+    if not isinstance(weight, Unmapped) or is_sketching():
         return None
     constraint = weight.param.constraint
     layout, (units, *rest) = constraint.layout, constraint.weight_shape

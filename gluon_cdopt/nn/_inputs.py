@@ -6,13 +6,14 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
-from mxnet.gluon import Block, HybridBlock
+from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
 from .._arrays import Tensor, legacy, operators
 from .._checks import Shape
 from .._gluon.blocks import casts_automatically
-from .._gluon.graphs import describe
+from .._gluon.copying import Layer
+from .._gluon.tracing import describe, needs_shapes
 from .._kernels import TYPICAL_ROWS, first_slice
 
 
@@ -33,7 +34,13 @@ def check_input(layer: Block, x: Tensor, dtype: Any = None) -> Shape | None:
     return shape
 
 
-class ChecksInputs(HybridBlock):
+@needs_shapes
+def require_input(layer: Block, x: Tensor, dtype: Any) -> None:
+    """`check_input` for a layer that has no other use for shapes."""
+    check_input(layer, x, dtype)
+
+
+class ChecksInputs(Layer):
     """Infers input widths of 0, and explains a wrong shape where it can be seen: on arrays, and in a trace.
 
     Later calls of a hybridized parent may never reach Python, so each layer's graph must fail as well.
@@ -54,24 +61,31 @@ class ChecksInputs(HybridBlock):
         if len(inputs) != len(self._input_widths) or not all(hasattr(x, "as_nd_ndarray") for x in inputs):
             kinds = ", ".join(type(x).__name__ for x in inputs)
             raise TypeError(f"{self.name} takes {len(self._input_widths)} MXNet array(s), got ({kinds})")
-        dtype = self.weight.dtype if hasattr(self, "weight") else None
-        shapes = [shape for shape in [check_input(self, x, dtype) for x in inputs] if shape is not None]
-        if len(shapes) == len(inputs):
-            self._check_shapes(*shapes)
+        self._check_inputs(*inputs)
         if not all(getattr(self, name) for name in self._input_widths):
             self._infer_widths(inputs)
-        for name, shape in zip(self._input_widths, shapes) if len(shapes) == len(inputs) else ():
-            if shape[-1:] != (getattr(self, name),):
-                raise ValueError(
-                    f"{self.name} has {name}={getattr(self, name)}, but its input has shape {shape}"
-                )
         return super().forward(*inputs)
+
+    @needs_shapes
+    def _check_inputs(self, *inputs: Tensor) -> None:
+        dtype = self.weight.dtype if hasattr(self, "weight") else None
+        shapes = [shape for shape in [check_input(self, x, dtype) for x in inputs] if shape is not None]
+        if len(shapes) < len(inputs):
+            return
+        self._check_shapes(*shapes)
+        for (name, axis), shape in zip(self._input_widths.items(), shapes):
+            width = getattr(self, name) or self._known_width(axis)
+            if width and shape[-1:] != (width,):
+                raise ValueError(f"{self.name} has {name}={width}, but its input has shape {shape}")
+
+    def _known_width(self, axis: int) -> int:
+        """A weight that was loaded or is shared knows it before the first call."""
+        return max(self.weight.shape[axis], 0) if hasattr(self, "weight") else 0
 
     def _infer_widths(self, inputs: tuple[Tensor, ...]) -> None:
         widths = {}
         for (name, axis), x in zip(self._input_widths.items(), inputs):
-            # A weight that was loaded or is shared knows already.
-            shape = (self.weight.shape[axis],) if self.weight.shape[axis] > 0 else describe(x, now=True).shape
+            shape = (known,) if (known := self._known_width(axis)) else describe(x, now=True).shape
             if not shape or 0 in shape:
                 raise ValueError(
                     f"{self.name} cannot infer {name} from an input of shape {shape}: give {name}"

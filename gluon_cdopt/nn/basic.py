@@ -8,12 +8,12 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from mxnet.gluon import HybridBlock
 
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
-from .._gluon.blocks import state_without_graph
+from .._gluon.copying import Layer
+from .._gluon.tracing import needs_shapes
 from .._kernels import matmul
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
@@ -23,7 +23,7 @@ from ._contraction import BilinearForm, is_trained
 from ._inputs import ChecksInputs, check_input, count_rows, floating, restore_leading_axes
 
 
-class CenteredLayer(HybridBlock):
+class CenteredLayer(Layer):
     """Subtract the mean: ``X - X.mean()``. Integer input gives float32.
 
     Parameters
@@ -37,8 +37,6 @@ class CenteredLayer(HybridBlock):
     array([-2., -1.,  0.,  1.,  2.], dtype=float32)
     """
 
-    __getstate__ = state_without_graph
-
     def __init__(self, axis: int | tuple[int, ...] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         axes = np.atleast_1d(0 if axis is None else axis)
@@ -46,6 +44,7 @@ class CenteredLayer(HybridBlock):
             raise TypeError(f"axis must be None, an integer or a tuple of integers, got {axis!r}")
         self.axis = None if axis is None else tuple(axes.tolist())
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
         check_input(self, x)
         # True division is the one operator that promotes integers and leaves each float type alone.
@@ -73,6 +72,7 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
         penalty_param: float = 0,
         weight_var_transfer: Transfer | None = None,
         manifold_args: Mapping[str, Any] | None = None,
+        restore: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -83,7 +83,7 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
         dtype = _checks.float_dtype("dtype", dtype)
         for name, shape in self._parameter_shapes().items():
             setattr(self, name, self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True))
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
 
     def _describe(self) -> str:
         return f"{type(self).__name__}({self.in_units or None} -> {self.units})"
@@ -98,7 +98,7 @@ class MyDense(_OneInput):
         An `in_units` of 0 is inferred at the first call.
     dtype : str or type
         float32 or float64.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint on `weight`, as in `constrain`.
 
     Attributes
@@ -118,6 +118,7 @@ class MyDense(_OneInput):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return {"weight": (self.in_units, self.units), "bias": (self.units,)}
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         inputs = floating(x, self.weight.dtype)
         rows = matmul(inputs.reshape((-1, self.in_units)), legacy(weight))
@@ -134,7 +135,7 @@ class TensorReduction(_OneInput):
         An `in_units` of 0 is inferred at the first call.
     dtype : str or type
         float32 or float64.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint on `weight`, as in `constrain`.
 
     Attributes
@@ -152,6 +153,7 @@ class TensorReduction(_OneInput):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return {"weight": (self.in_units, self.in_units, self.units)}
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
         inputs, n = floating(x, self.weight.dtype), self.in_units
         rows = inputs.reshape((-1, n))

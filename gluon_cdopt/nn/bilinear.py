@@ -14,6 +14,7 @@ from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
 from .._gluon.parameter import ManifoldParameter, folds
+from .._gluon.tracing import needs_shapes
 from .._kernels import add_to_rows, linear
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean
@@ -61,6 +62,7 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
         penalty_param: float = 0,
         weight_var_transfer: Transfer | None = None,
         manifold_args: Mapping[str, Any] | None = None,
+        restore: bool = True,
         *,
         weight_initializer: Any = None,
         bias_initializer: Any = None,
@@ -79,7 +81,7 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
         # The default bias waits for the first width, which sets its scale.
         length = self.out_features if self.in1_features or bias_initializer else 0
         self.bias = self._parameter("bias", (length,), dtype, bias_initializer) if bias else None
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args)
+        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
 
     def _parameter(self, name: str, shape: Shape, dtype: Any, init: Any) -> ManifoldParameter:
         param = ManifoldParameter.adopt(
@@ -130,7 +132,7 @@ class ManifoldBilinear(_TwoInputs):
         Where ``initialize()`` puts the parameters when it is given no context.
     dtype : str or type
         float32 (the default) or float64.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint on `weight`, as in `constrain`. The default layout is `transfers.row_major`,
         whose columns are not the outputs' matrices; `transfers.per_output` constrains those.
     weight_initializer, bias_initializer : Initializer or str, optional
@@ -155,6 +157,7 @@ class ManifoldBilinear(_TwoInputs):
     _default_transfer = staticmethod(row_major)
 
     @folds
+    @needs_shapes
     def hybrid_forward(
         self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Any, bias: Tensor | None = None
     ) -> Tensor:
@@ -184,7 +187,7 @@ class ManifoldBiaffine(_TwoInputs):
     ----------
     in1_features, in2_features, out_features, bias, device, dtype, weight_initializer, bias_initializer
         As in `ManifoldBilinear`, which also describes the ways to pass the inputs.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint on `weight`, as in `constrain`.
     linear : bool
         Whether to include the two linear terms, which are unconstrained.
@@ -224,6 +227,7 @@ class ManifoldBiaffine(_TwoInputs):
         if any(len(shape) != 3 or shape[0] != shapes[0][0] for shape in shapes):
             raise ValueError(f"{self.name} needs inputs (B, T1, in1) and (B, T2, in2), got shapes {shapes}")
 
+    @needs_shapes
     def hybrid_forward(
         self,
         F: ModuleType,

@@ -13,12 +13,13 @@ from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
 from .._gluon import blocks
 from .._gluon.deconvolution import DefersGroups
 from .._gluon.parameter import Unmapped
+from .._gluon.stand_ins import folds_in
 from ._base import FeedforwardTwin
 from ._folding import effective, fold
 from ._inputs import check_input
 
 
-@blocks.folds_in(blocks.Convolution)
+@folds_in(blocks.Convolution)
 def _convolution(
     stock: Any, layer: Any, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
 ) -> Tensor:
@@ -52,7 +53,7 @@ class ManifoldConv1D(FeedforwardTwin, nn.Conv1D):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv1D`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -75,7 +76,7 @@ class ManifoldConv2D(FeedforwardTwin, nn.Conv2D):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv2D`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -98,7 +99,7 @@ class ManifoldConv3D(FeedforwardTwin, nn.Conv3D):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv3D`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -121,7 +122,7 @@ class ManifoldConv1DTranspose(FeedforwardTwin, DefersGroups, nn.Conv1DTranspose)
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv1DTranspose`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -144,7 +145,7 @@ class ManifoldConv2DTranspose(FeedforwardTwin, DefersGroups, nn.Conv2DTranspose)
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv2DTranspose`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -167,7 +168,7 @@ class ManifoldConv3DTranspose(FeedforwardTwin, DefersGroups, nn.Conv3DTranspose)
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Conv3DTranspose`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples

@@ -11,13 +11,15 @@ from mxnet.ndarray import NDArray
 from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
 from .._gluon import blocks
 from .._gluon.parameter import Unmapped, folds
+from .._gluon.stand_ins import folded, folds_in
+from .._gluon.tracing import needs_shapes
 from .._kernels import SMALL_ARRAY, add_to_rows, trained_linear
 from ._base import FeedforwardTwin, StockTwin
 from ._folding import effective, fold
 from ._inputs import check_input, count_rows, restore_leading_axes
 
 
-@blocks.folds_in(nn.Dense)
+@folds_in(nn.Dense)
 def _dense(
     stock: Any, layer: nn.Dense, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
 ) -> Tensor:
@@ -38,7 +40,7 @@ def _dense(
     return y if layer.act is None else layer.act(y)
 
 
-@blocks.folds_in(nn.Embedding)
+@folds_in(nn.Embedding)
 def _embedding(stock: Any, layer: nn.Embedding, F: ModuleType, x: Tensor, weight: Unmapped) -> Tensor:
     check_input(layer, x)
     constraint = weight.param.constraint
@@ -61,7 +63,7 @@ class ManifoldDense(FeedforwardTwin, nn.Dense):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Dense`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -84,7 +86,7 @@ class ManifoldEmbedding(StockTwin, nn.Embedding):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.nn.Embedding`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -97,6 +99,7 @@ class ManifoldEmbedding(StockTwin, nn.Embedding):
     """
 
     @folds
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any) -> Tensor:
         check_input(self, x)
-        return super().hybrid_forward(F, x, weight)
+        return folded(super().hybrid_forward.__func__, self, F, x, weight)

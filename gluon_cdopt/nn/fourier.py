@@ -9,8 +9,7 @@ import numpy as np
 
 from .. import _checks
 from .._arrays import Constant, Tensor, as_kind, is_numpy_kind
-from .._gluon.blocks import state_without_graph
-from .._gluon.graphs import describe
+from .._gluon.tracing import describe, needs_shapes
 from .._kernels import linear
 from ._inputs import ChecksInputs, floating, restore_leading_axes
 
@@ -32,7 +31,6 @@ class HalfFourier(ChecksInputs):
     [0.0, -2.0]
     """
 
-    __getstate__ = state_without_graph
     _input_widths = {"in_units": 0}
 
     def __init__(self, in_units: int, **kwargs: Any) -> None:
@@ -43,6 +41,7 @@ class HalfFourier(ChecksInputs):
         angles = -2 * np.pi / n * (np.outer(np.arange(n // 2), np.arange(n)) % n)
         self._basis = Constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).reshape(-1, n), "fourier")
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
         dtype = describe(x, now=True).dtype
         if dtype == np.float16:

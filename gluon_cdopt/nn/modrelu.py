@@ -7,8 +7,8 @@ from typing import Any
 
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
-from .._gluon.blocks import adopt_parameters, state_without_graph
-from .._gluon.graphs import describe
+from .._gluon.blocks import adopt_parameters
+from .._gluon.tracing import describe, needs_shapes
 from .._kernels import first_slice
 from ._inputs import ChecksInputs, check_input, floating
 
@@ -42,7 +42,6 @@ class ModReLU(ChecksInputs):
     array([-2.,  0., -3.], dtype=float32)
     """
 
-    __getstate__ = state_without_graph
     _input_widths = {"in_units": 0}
 
     def __init__(self, in_units: int = 0, *, dtype: Any = None, **kwargs: Any) -> None:
@@ -61,6 +60,7 @@ class ModReLU(ChecksInputs):
             raise ValueError(f"{self.name} cannot infer in_units from an input of shape {shape}: give it")
         self.bias.shape = shape[-1:]
 
+    @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, bias: Tensor) -> Tensor:
         check_input(self, x, self.bias.dtype)
         values = floating(x, self.bias.dtype)

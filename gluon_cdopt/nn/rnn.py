@@ -12,7 +12,7 @@ from mxnet.symbol import Symbol
 from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._gluon import blocks
 from ._base import StockTwin
-from ._inputs import check_input
+from ._inputs import require_input
 from .modrelu import ModReLU
 
 
@@ -46,7 +46,7 @@ class _Fused(StockTwin):
         super().__init__(*args, **kwargs)
 
     def __call__(self, inputs: Tensor, states: Any = None, *args: Any, **kwargs: Any) -> Any:
-        check_input(self, inputs, self._weights[0].dtype)
+        require_input(self, inputs, self._weights[0].dtype)
         if states is None and isinstance(inputs, Symbol):
             zeros = in_current_mode(_initial_states(self, inputs, blocks.time_axis(self)))
             return super().__call__(inputs, zeros, *args, **kwargs)[0]
@@ -72,7 +72,7 @@ class _Cell(StockTwin):
         return in_current_mode(super().begin_state(batch_size, func, **kwargs))
 
     def hybrid_forward(self, F: ModuleType, inputs: Tensor, states: list[Tensor], **params: Tensor) -> Any:
-        check_input(self, inputs, self.h2h_weight.dtype)
+        require_input(self, inputs, self.h2h_weight.dtype)
         params = {name: legacy(value) for name, value in params.items()}
         with mx.util.np_array(False):
             result = super().hybrid_forward(F, legacy(inputs), legacy(states), **params)
@@ -92,7 +92,7 @@ class _Cell(StockTwin):
         if length < 1:
             raise ValueError(f"{self.name} cannot unroll an empty sequence, got length={length}")
         first = inputs[0] if is_list else inputs
-        check_input(self, first, self.h2h_weight.dtype)
+        require_input(self, first, self.h2h_weight.dtype)
         if states is None:
             states = _initial_states(self, first, None if is_list else layout.find("T"))
         if not isinstance(first, Symbol) and not self.i2h_weight.has_data:
@@ -115,7 +115,7 @@ class ManifoldRNN(_Fused, rnn.RNN):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.rnn.RNN`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -138,7 +138,7 @@ class ManifoldLSTM(_Fused, rnn.LSTM):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.rnn.LSTM`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -161,7 +161,7 @@ class ManifoldGRU(_Fused, rnn.GRU):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.rnn.GRU`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -185,7 +185,7 @@ class ManifoldRNNCell(_Cell, rnn.RNNCell):
     *args, **kwargs
         Those of `mxnet.gluon.rnn.RNNCell`. The `activation` may also be a `ModReLU`, with which an
         orthogonal cell remembers for much longer than with tanh or ReLU.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -208,7 +208,7 @@ class ManifoldLSTMCell(_Cell, rnn.LSTMCell):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.rnn.LSTMCell`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples
@@ -231,7 +231,7 @@ class ManifoldGRUCell(_Cell, rnn.GRUCell):
     ----------
     *args, **kwargs
         Those of `mxnet.gluon.rnn.GRUCell`.
-    manifold_class, penalty_param, weight_var_transfer, manifold_args
+    manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
         The constraint, as in `constrain`.
 
     Examples

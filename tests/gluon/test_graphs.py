@@ -1,6 +1,7 @@
 """Traced graphs: subgraphs, staleness, constants and the cost of tracing."""
 
-import gc as collector
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import gluon_cdopt as gc
 from gluon_cdopt.manifolds import GeneralizedStiefel, Sphere, Stiefel, StiefelRange
@@ -11,7 +12,6 @@ from tests.support import (
     array,
     assert_close,
     assert_gradient,
-    count_calls,
     load_export,
     normal,
     nudge,
@@ -100,35 +100,6 @@ def test_a_weight_read_directly_in_both_branches():
             return np.vdot(numpy(head), numpy(x) @ effective_rows(Stiefel, w))
 
         assert_gradient(gradient / scale, loss, numpy(net.layer.weight), 1e-5)
-
-
-def traced_stack(depth):
-    net = ready(sequential(*[sequential(nn.Dense(6, use_bias=False)) for _ in range(depth)]), hybrid=True)
-    net(normal(2, 6))
-    return net
-
-
-def test_a_graph_is_traced_again_after_the_collector_is_frozen():
-    net, x = traced_stack(1), normal(2, 6)
-    layer = net[0][0]
-    collector.freeze()
-    try:
-        gc.constrain(layer, "weight", Stiefel)
-        nudge(layer.weight)
-        assert_close(net(x), numpy(x) @ effective_rows(Stiefel, numpy(layer.weight)).T)
-        gc.unconstrain(layer, "weight")
-        nudge(layer.weight)
-        assert_close(net(x), numpy(x) @ numpy(layer.weight).T)
-    finally:
-        collector.unfreeze()
-
-
-def test_constraining_does_not_search_the_heap(monkeypatch):
-    net = traced_stack(3)
-    searches = [count_calls(monkeypatch, collector, name) for name in ("get_objects", "get_referrers")]
-    gc.constrain(net, "1.0.weight", Stiefel)
-    gc.unconstrain(net, "1.0.weight")
-    assert searches == [[], []]
 
 
 def test_every_graph_that_holds_a_weight_follows_its_constraint(tmp_path):
@@ -229,25 +200,71 @@ def test_the_first_calls_inference_grows_linearly_with_depth(in_units, monkeypat
     assert 0 < inferences(12) <= 4.5 * inferences(3)
 
 
-def test_a_graph_changes_its_form_with_the_batch_and_keeps_both():
-    net = ready(sequential(gc.ManifoldBilinear(1024, 16, 128, False, manifold_class=Stiefel)))
+@pytest.mark.parametrize("first", [1, 4096])
+def test_the_form_for_the_first_batch_serves_every_other(first):
+    net = ready(sequential(gc.ManifoldBilinear(1024, 16, 128, False, manifold_class=Stiefel)), hybrid=True)
     nudge(net[0].weight)
-    pairs = [(normal(rows, 1024), normal(rows, 16)) for rows in (1, 4096)]
-    forms, outputs = [], []
-    net.hybridize()
-    for pair in [*pairs, pairs[0]]:
-        with choosing() as chosen:
-            outputs.append(numpy(net(pair)))
-        forms.append(chosen)
-    assert forms[0] and forms[1] and forms[0] != forms[1]
-    assert forms[2] == {}  # It is not traced again.
-    net.hybridize()
-    with choosing() as best:
-        net(pairs[1])
-    assert forms[1] == best
     W = effective_row_major(Stiefel, numpy(net[0].weight))
-    for output, (x1, x2) in zip(outputs, pairs * 2):
-        assert_close(output[-1], W @ numpy(x2)[-1] @ numpy(x1)[-1])
+    for turn, rows in enumerate([first, 1, 4096]):
+        x1, x2 = normal(rows, 1024), normal(rows, 16)
+        with choosing() as chosen:
+            assert_close(net((x1, x2))[-1], W @ numpy(x2)[-1] @ numpy(x1)[-1])
+        assert bool(chosen) == (turn == 0)
+
+
+@pytest.mark.parametrize("in_units", [6, 0])
+def test_the_users_code_is_traced_once(in_units, mode):
+    class Counting(nn.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.layer = gc.ManifoldDense(6, in_units=in_units, manifold_class=Stiefel)
+            self.numbers = itertools.count(1)
+
+        def hybrid_forward(self, F, x):
+            return self.layer(x) * 0 + next(self.numbers)
+
+    net = ready(Counting(), hybrid=True)
+    assert [numpy(net(normal(rows, 6))).mean() for rows in (1, 300, 1)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("start", ["warm", "cold", "frozen", "written"])
+def test_threads_share_one_graph_at_any_batch(start):
+    net = ready(sequential(*[gc.ManifoldDense(64, manifold_class=Stiefel) for _ in range(2)]))
+    batches = [normal(rows, 64) for rows in (1, 4, 300, 32)]
+    expected = [numpy(net(x)) for x in batches]
+    net = gc.freeze(net) if start == "frozen" else net
+    net.hybridize()
+    if start != "cold":
+        net(normal(8, 64)).wait_to_read()
+    if start == "written":
+        net[0].weight.data()[:] *= 3
+
+    def serve(x):
+        return [net(x).asnumpy() for _ in range(25)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for outputs, output in zip(pool.map(serve, batches), expected):
+            assert_close(outputs, [output] * 25)
+
+
+def test_an_unused_output_costs_no_other_layer_its_gradient():
+    class Two(nn.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.used, self.spare = (gc.ManifoldDense(6, in_units=6, manifold_class=Stiefel) for _ in "ab")
+
+        def hybrid_forward(self, F, x):
+            return self.used(x), self.spare(x)
+
+    net, x, head, gradients = ready(Two()), normal(4, 6), normal(4, 6), []
+    for hybrid in False, True:
+        net.hybridize(hybrid)
+        with mx.autograd.record():
+            output = net(x)[0]
+        output.backward(head)
+        gradients.append(numpy(net.used.weight.grad()))
+    assert np.abs(gradients[0]).max() > 0.1
+    assert_close(*gradients)
 
 
 @pytest.mark.parametrize("holds_student", [False, True])

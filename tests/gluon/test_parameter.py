@@ -50,60 +50,79 @@ def test_a_degenerate_gate_costs_no_other_gate_its_values():
     assert cell.feasibility() < 1e-5 and "a gate" in caught[0]
 
 
-@pytest.mark.parametrize(("cls", "init"), [(Sphere, "zeros"), (Stiefel, "ones")])
-def test_a_degenerate_initializer_is_named(cls, init, hybrid):
-    net = ready(sequential(gc.ManifoldDense(3, weight_initializer=init, manifold_class=cls)), hybrid)
+def test_a_zero_start_is_named(hybrid):
+    net = ready(sequential(gc.ManifoldDense(3, weight_initializer="zeros", manifold_class=Sphere)), hybrid)
     with manifold_warnings() as caught:
         net(normal(2, 6))
     (message,) = caught
     assert net[0].weight.name in message and "random" in message
 
 
+def test_any_other_start_with_no_projection_is_refused(hybrid):
+    net = ready(sequential(gc.ManifoldDense(3, weight_initializer="ones", manifold_class=Stiefel)), hybrid)
+    with pytest.raises(gc.InfeasibleWeightError, match=net[0].weight.name):
+        net(normal(2, 6))
+    net[0].weight.initialize(mx.init.Xavier())
+    assert net(normal(2, 6)).shape == (2, 3)
+
+
+class Stack(nn.Block):
+    def __init__(self, shape):
+        super().__init__()
+        self.weight = self.params.get("weight", shape=shape)
+
+
+@pytest.mark.parametrize("route", ["initializer", "set_data", "constrain"])
+def test_a_stack_of_identities_is_pointed_to_its_layout(route):
+    identities = array(np.tile(np.eye(4), (3, 1, 1)))
+
+    def start(**keywords):
+        block = Stack((3, 4, 4))
+        if route == "constrain":
+            block.weight.initialize(mx.init.Constant(identities))
+        gc.constrain(block, "weight", Stiefel, **keywords)
+        if route != "constrain":
+            block.weight.initialize(mx.init.Constant(identities) if route == "initializer" else None)
+        if route == "set_data":
+            block.weight.set_data(identities)
+        return block.weight
+
+    with pytest.raises(gc.InfeasibleWeightError, match=r"per_output.*\(16, 3\).*transfers.identity"):
+        start()
+    assert_close(start(weight_var_transfer=gc.transfers.identity), identities)
+
+
+def test_a_shape_error_names_the_layout():
+    with pytest.raises(ValueError, match="per_output.*transfers.identity"):
+        gc.constrain(Stack((3, 4, 4)), "weight", gc.manifolds.SpecialOrthogonal)
+
+
+@pytest.mark.parametrize("cls", [gc.manifolds.Euclidean, Sphere, Oblique, Stiefel])
+@pytest.mark.parametrize("kind", ["twin", "stock", "convolution", "cell"])
+def test_a_frozen_weight_leaves_its_bias_a_gradient(kind, cls, mode, hybrid):
+    layer, x = {
+        "twin": lambda: (gc.ManifoldDense(4, in_units=4, manifold_class=cls), normal(3, 4)),
+        "stock": lambda: (nn.Dense(4, in_units=4), normal(3, 4)),
+        "convolution": lambda: (gc.ManifoldConv2D(4, 2, in_channels=2, manifold_class=cls), normal(3, 2, 2, 2)),
+        "cell": lambda: (gc.ManifoldRNNCell(4, input_size=4, manifold_class=cls), normal(3, 4)),
+    }[kind]()
+    if kind == "stock":
+        gc.constrain(layer, "weight", cls)
+    weight, bias = (layer.h2h_weight, layer.h2h_bias) if kind == "cell" else (layer.weight, layer.bias)
+    ready(layer, hybrid)
+    gradients = []
+    for weight.grad_req in "write", "null":
+        bias.grad()[:] = 0
+        with mx.autograd.record():
+            output = layer(x, [x])[0] if kind == "cell" else layer(x)
+        output.backward()
+        gradients.append(numpy(bias.grad()))
+    assert np.abs(gradients[0]).max() > 0.1
+    assert_close(*gradients)
+
+
 def stiefel_net(in_units=6):
     return sequential(gc.ManifoldDense(3, in_units=in_units, manifold_class=Stiefel), nn.Dense(2, in_units=3))
-
-
-@pytest.mark.parametrize(
-    "prepare", [lambda: stiefel_net(0), lambda: ready(stiefel_net(0)), lambda: ready(stiefel_net())]
-)
-def test_a_plain_checkpoint_loads_unchanged_with_a_warning(prepare, tmp_path):
-    plain, net = ready(sequential(nn.Dense(3, in_units=6), nn.Dense(2, in_units=3))), prepare()
-    plain.save_parameters(str(tmp_path / "net"))
-    with manifold_warnings() as caught:
-        net.load_parameters(str(tmp_path / "net"))
-        net(normal(2, 6))
-    assert_same_weights(snapshot(net), snapshot(plain))
-    (message,) = caught
-    violation = gc.feasibility_report(net)["0.weight"].effective
-    assert all(word in message for word in (net[0].weight.name, f"{violation:.3g}", "constrain"))
-
-
-WRITERS = {
-    "save_parameters": lambda net, path: net.save_parameters(path),
-    "collect_params": lambda net, path: net.collect_params().save(path),
-    "export": lambda net, path: net.export(path),
-}
-
-
-@pytest.mark.parametrize(
-    ("writer", "mode"), [*((name, "nd") for name in WRITERS), ("export", "np")], indirect=["mode"]
-)
-@pytest.mark.parametrize(("scale", "warnings"), [(1.02, 0), (1.1, 1), (np.nan, 1)])
-def test_writing_a_weight_whose_effective_value_is_off_warns_once(writer, scale, warnings, mode, tmp_path):
-    net = ready(stiefel_net(), hybrid=True)
-    net(normal(2, 6))
-    net[0].weight.set_data(net[0].weight.data() * scale)  # At 1.02, only the raw weight is over 0.01 off.
-    before = numpy(net[0].weight)
-    with manifold_warnings() as caught:
-        for _ in range(2):
-            WRITERS[writer](net, str(tmp_path / "net"))
-    assert [net[0].weight.name in message and "ManifoldTrainer" in message for message in caught] == [
-        True
-    ] * warnings
-    (file,) = (file for file in tmp_path.iterdir() if file.suffix != ".json")
-    (saved,) = (values for values in mx.nd.load(str(file)).values() if values.shape == (3, 6))
-    for values in saved, net[0].weight:
-        np.testing.assert_array_equal(numpy(values), before)
 
 
 def test_moving_or_copying_a_far_weight_is_silent():

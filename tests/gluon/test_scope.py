@@ -1,7 +1,6 @@
 """Who gets the effective weight, and who the raw one."""
 
 import threading
-import warnings
 
 import gluon_cdopt as gc
 from gluon_cdopt.manifolds import Oblique, Sphere, Stiefel
@@ -12,7 +11,6 @@ from tests.support import (
     assert_close,
     assert_current_kind,
     assert_gradient,
-    manifold_warnings,
     normal,
     nudge,
     numpy,
@@ -267,42 +265,28 @@ def test_both_functions_refuse_what_has_no_weight():
             read(layer.weight)
 
 
-def test_a_recorded_read_outside_a_forward_pass_stays_raw_and_warns_once(mode):
+def test_a_recorded_read_outside_a_forward_pass_is_effective(mode):
+    block = This()
+    gc.constrain(block, "weight", Stiefel)
+    weight = ready(block).weight
+    assert_sees_a(lambda x: product(x, weight.data()), weight)
+    assert_sees_a(lambda x: product(x, weight.list_data()[0]), weight)
+
+
+def test_without_restoring_a_read_outside_a_forward_pass_is_raw(mode):
     weight = drifted(This()).weight
-    assert_close(weight.data(), weight, 0)  # Unrecorded, it is no mistake.
-    with manifold_warnings() as caught, mx.autograd.record():
-        values = [weight.data(), weight.data()]
-    assert_close(values[0], weight, 0)
-    (message,) = caught
-    assert all(word in message for word in (weight.name, "effective_weight", "raw_weight"))
-    assert issubclass(gc.ManifoldWarning, UserWarning)
-
-
-def test_list_data_stays_raw_in_a_forward_pass_and_warns():
-    block, x = drifted(This()), normal(2, 6)
-    block.forward = lambda x: product(x, block.weight.list_data()[0])
-    with manifold_warnings() as caught, mx.autograd.record():
-        output = block(x)
-    assert_close(output, numpy(x) @ numpy(block.weight).T)
-    (message,) = caught
-    assert "list_data" in message and "effective_weight" in message
-
-
-def test_a_recorded_read_of_a_free_parameter_is_silent():
-    layer = ready(gc.ManifoldDense(3, in_units=6, manifold_class=Stiefel))
-    with manifold_warnings() as caught, mx.autograd.record():
-        layer.bias.data()
-    assert not caught
+    assert_sees_a(lambda x: product(x, weight.data()), weight, gc.manifolds.Euclidean)
 
 
 def test_pca_through_a_method_of_the_model_reaches_the_optimum():
     class Model(Owner, nn.Block):
         def encode(self, x):
-            return product(x, gc.effective_weight(self.weight))
+            return product(x, self.weight.data())
 
     x = np.random.standard_normal((200, 6)) * [3, 2.5, 2, 1, 0.5, 0.1]
-    model = drifted(Model())
-    trainer = gc.ManifoldTrainer(model.collect_params(), "adam", {"learning_rate": 0.03})
+    model = Model()
+    gc.constrain(model, "weight", Stiefel)
+    trainer = mx.gluon.Trainer(ready(model).collect_params(), "adam", {"learning_rate": 0.03})
     for _ in range(150):
         with mx.autograd.record():
             loss = -(model.encode(array(x)) ** 2).sum()
@@ -320,13 +304,11 @@ class Regularized(mx.gluon.loss.Loss):
         return (y * 0).sum() + (self.read() ** 2).sum()
 
 
-def test_a_loss_that_reads_another_blocks_weight_is_warned(mode):
+def test_a_loss_that_reads_another_blocks_weight_gets_a(mode):
     layer = drifted(nn.Dense(3, in_units=6), cls=Sphere)
-    with manifold_warnings() as caught, mx.autograd.record():
+    with mx.autograd.record():
         loss = Regularized(layer.weight.data)(layer(normal(2, 6)))
     assert numpy(loss).item() == pytest.approx(np.sum(effective_rows(Sphere, numpy(layer.weight)) ** 2))
-    (message,) = caught
-    assert all(word in message for word in (layer.weight.name, "effective_weight", "raw_weight"))
 
 
 def test_a_loss_that_asks_for_the_raw_weight_gets_its_gradient(mode):
@@ -338,7 +320,7 @@ def test_a_loss_that_asks_for_the_raw_weight_gets_its_gradient(mode):
     assert_close(layer.weight.grad(), 2 * numpy(layer.weight))
 
 
-def test_a_loss_with_constrained_weights_of_its_own_is_not_warned(mode, hybrid):
+def test_a_loss_with_constrained_weights_of_its_own_gets_a(mode, hybrid):
     class Prototypes(mx.gluon.loss.Loss):
         def __init__(self):
             super().__init__(None, 0)
@@ -413,13 +395,7 @@ def test_a_forward_hook_that_saves_or_reports_sees_the_raw_weight(tmp_path):
     assert reports[0]["weight"].raw == gc.feasibility_report(layer)["weight"].raw
 
 
-def test_stock_tools_that_read_weights_give_no_warning(capsys):
-    net, x = ready(sequential(gc.ManifoldDense(3, manifold_class=Stiefel))), normal(2, 6)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gc.ManifoldWarning)
-        net(x), net.summary(x)
-        net.hybridize()
-        with mx.autograd.record():
-            net(x).backward()
-        mx.gluon.Trainer(net.collect_params(), "sgd").step(2)
+def test_summary_counts_a_constrained_weight(capsys):
+    net = ready(sequential(gc.ManifoldDense(3, manifold_class=Stiefel)))
+    net.summary(normal(2, 6))
     assert "Total params: 21" in capsys.readouterr().out

@@ -28,7 +28,6 @@ from tests.support import (
     numpy,
     ready,
     repickled,
-    saves_far_weights,
     sequential,
     snapshot,
 )
@@ -94,7 +93,6 @@ def test_any_block_at_any_moment(kind, moment, mode, hybrid, tmp_path):
 
 
 @over(TWINS)
-@saves_far_weights
 def test_a_constrained_stock_layer_equals_its_twin(case, hybrid, tmp_path):
     twin, stock, inputs = (
         ready(Parent(case.build())),

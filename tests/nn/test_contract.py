@@ -25,7 +25,6 @@ from tests.support import (
     ready,
     repickled,
     run_python,
-    saves_far_weights,
     snapshot,
 )
 
@@ -224,7 +223,6 @@ def test_the_trainer_keeps_it_feasible(case, mode, hybrid):
 
 
 @over(WEIGHTED)
-@saves_far_weights
 def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
     layer = drifted(case, False, case.inputs()).layer
     layer.save_parameters(str(tmp_path / "layer"))
@@ -259,7 +257,6 @@ def test_a_copy_is_independent_and_trainable(case, duplicate, mode, hybrid):
 
 
 @over(CASES)
-@saves_far_weights
 def test_exports_agree_with_the_network(case, mode, tmp_path):
     inputs = case.inputs()
     net = drifted(case, True, inputs)
@@ -299,7 +296,6 @@ def test_every_frozen_export_runs_without_this_package(tmp_path):
 
 
 @over(WEIGHTED)
-@saves_far_weights
 def test_freezing_leaves_the_graph_of_an_unconstrained_layer(case, mode, tmp_path):
     inputs = case.inputs()
     net = drifted(case, True, inputs)

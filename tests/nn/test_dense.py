@@ -11,7 +11,6 @@ from tests.support import (
     nudge,
     numpy,
     ready,
-    saves_far_weights,
     sequential,
     snapshot,
 )
@@ -34,7 +33,6 @@ CATALOGUE = [
 
 
 @pytest.mark.parametrize(("cls", "units", "args"), CATALOGUE)
-@saves_far_weights
 def test_every_manifold_defers_casts_moves_and_exports(cls, units, args, mode, tmp_path):
     layer = gc.ManifoldDense(units, use_bias=False, manifold_class=cls, manifold_args=args)
     net = ready(sequential(layer), hybrid=True)
