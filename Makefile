@@ -9,6 +9,8 @@ EXTRAS_tutorials = tutorials,onnx,notebooks
 EXTRAS_peers = tutorials,test,peers
 EXTRAS_lipschitz = tutorials,lipschitz-peers
 EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers
+# An extra cannot carry these options.
+POGO = --no-deps --ignore-requires-python pogo-torch==1.0.2
 # With SHARED=all, the checks use one environment between them.
 environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
@@ -17,6 +19,7 @@ environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 $(VENVS)/%/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS_$*)]"
+	$(if $(filter peers all,$*),$(@D)/bin/pip install --quiet --disable-pip-version-check $(POGO))
 	touch $@
 
 demo: $(VENVS)/demo/installed

@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -19,9 +20,9 @@ from typing import Any, NamedTuple
 
 ROUNDS = 5
 # A contestant whose first step takes this long needs no second one to warm up.
-LONG_STEP_SECONDS = 5
-# After two rounds, a contestant that has been timed for this long sits out the rest.
-ENOUGH_SECONDS = 14
+LONG_STEP_SECONDS = 1
+# A contestant that has been timed for this long sits out the remaining rounds.
+ENOUGH_SECONDS = 3
 # These workloads fork from one process that has imported them. MXNet cannot: a fork turns its threads off.
 FORKED_MODULE = "speed.peers"
 
@@ -39,6 +40,7 @@ class Entry(NamedTuple):
     module: str
     builder: str
     arguments: Mapping[str, Any]
+    checkout: Path | None = None  # Where to import gluon_cdopt from, if not from here.
 
 
 class Measurement(NamedTuple):
@@ -64,13 +66,9 @@ def use_threads(count: int) -> None:
 
 
 def _serve(entry: Entry, threads: int, pipe: Connection) -> None:
+    if entry.checkout:
+        sys.path.insert(0, str(entry.checkout))
     module = importlib.import_module(f"benchmarks.{entry.module}")
-    # Pinning keeps MXNet's engine thread from using a core that the peers do not get.
-    cores = sorted(os.sched_getaffinity(0))[:threads]
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), cores)
-    pipe.send("imported")
-    pipe.recv()
     empty = megabytes()
     workload = getattr(module, entry.builder)(**entry.arguments)
     gc.collect()
@@ -80,6 +78,10 @@ def _serve(entry: Entry, threads: int, pipe: Connection) -> None:
     workload.step()
     if time.perf_counter() - start < LONG_STEP_SECONDS:
         workload.step()
+    # Pinning keeps MXNet's engine thread from using a core that the peers do not get.
+    cores = sorted(os.sched_getaffinity(0))[:threads]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
     pipe.send("warm")
     while seconds := pipe.recv():
         start, steps = time.perf_counter(), 0
@@ -110,7 +112,7 @@ def _measurement(rounds: list[tuple[float, int]], pipe: Connection) -> Measureme
     durations, counts = zip(*rounds)
     mean = sum(durations) / sum(counts)
     spread = statistics.stdev(d / n for d, n in rounds) / mean if len(rounds) > 1 else math.nan
-    return Measurement(1e3 * mean, spread, sum(counts), *_ask(pipe, 0))
+    return Measurement(1e3 * mean, spread, sum(counts), *pipe.recv())
 
 
 def compare(
@@ -120,27 +122,27 @@ def compare(
     seconds_per_round: float,
     rounds: int = ROUNDS,
 ) -> dict[str, Measurement | None]:
-    """Measure each entry; None for one that does not build and warm up within `time_limit` seconds."""
+    """All build and warm up at once, then take turns. One not warm in `time_limit` seconds gets None."""
     use_threads(threads)
     workers, pipes = {}, {}
     with contextlib.ExitStack() as cleanup:
         for label, entry in entries.items():
             workers[label], pipes[label] = _start(entry, threads)
             cleanup.callback(workers[label].kill)
-        for pipe in pipes.values():
-            pipe.recv()
         timings: dict[str, list[tuple[float, int]]] = {}
+        deadline = time.perf_counter() + time_limit
         for label, pipe in pipes.items():
-            pipe.send("build")
-            if pipe.poll(time_limit):
+            if pipe.poll(max(0, deadline - time.perf_counter())):
                 pipe.recv()
                 timings[label] = []
             else:
                 workers[label].kill()
         for _ in range(rounds):
             for label, own in timings.items():
-                if len(own) < 2 or sum(seconds for seconds, _ in own) < ENOUGH_SECONDS:
+                if sum(seconds for seconds, _ in own) < ENOUGH_SECONDS:
                     own.append(_ask(pipes[label], seconds_per_round))
+        for label in timings:
+            pipes[label].send(0)
         return {k: _measurement(timings[k], pipes[k]) if k in timings else None for k in entries}
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 
-from benchmarks.speed.task import CASE_COLUMNS, JOBS, OURS, PLAIN
+from benchmarks.speed.task import BASELINE, CASE_COLUMNS, EVERYDAY_SHAPES, JOBS, OURS, PLAIN, Job
 from benchmarks.tables import Row, markdown
 
 from matplotlib.axes import Axes
@@ -12,29 +13,56 @@ from matplotlib.figure import Figure
 
 THREADS = {"1": "one thread", "2": "two threads"}
 COLORS = {"1": "#08519c", "2": "#e6550d"}
+FAMILIES = {
+    "everyday networks of one to four layers": "everyday",
+    "one large dense layer": "Stiefel dense, (SGD|Adam)",
+    "8 to 100 equal layers": "deep",
+    "bilinear layers": "(Sphere|Stiefel|Oblique) bilinear",
+    "resnet18, at 224 and 32 pixels": "resnet18",
+    "inference after `freeze`": "frozen (?!bilinear)",
+}
 # For each line of a table or chart, and each count of threads, one ratio a shape.
 Ratios = dict[str, dict[str, list[float]]]
 
 
-def _ratios(rows: list[Row], job: str, above: str, below: str) -> dict[str, list[float]]:
-    """One contestant's time over another's, on the shapes where both have a time."""
+def _times(rows: list[Row], job: str) -> dict[tuple[str, str], dict[str, float]]:
+    """For each count of threads and each shape, every contestant's time."""
     times: dict[tuple[str, str], dict[str, float]] = {}
     for row in rows:
         if row["job"] == job and row["milliseconds"]:
             case = times.setdefault((row["threads"], row["shape"]), {})
             case[row["contestant"]] = float(row["milliseconds"])
+    return times
+
+
+def _ratios(rows: list[Row], job: str, above: list[str], below: str) -> dict[str, list[float]]:
+    """The best time of those `above` over the time of the one `below`, on the shapes that have both."""
     ratios: dict[str, list[float]] = {}
-    for (threads, _), case in times.items():
-        if above in case and below in case:
-            ratios.setdefault(threads, []).append(case[above] / case[below])
+    for (threads, _), case in _times(rows, job).items():
+        if below in case and case.keys() & above:
+            ratios.setdefault(threads, []).append(
+                min(case[name] for name in case.keys() & above) / case[below]
+            )
     return ratios
 
 
+def _peers(job: Job) -> list[str]:
+    return [name for name, entry in job.entries.items() if entry.module == "speed.peers"]
+
+
 def _comparisons(rows: list[Row]) -> dict[str, Ratios]:
-    peers = [(job.name, peer) for job in JOBS for peer in job.entries if peer not in (OURS, PLAIN)]
-    leads = {f"{job}: {peer}": _ratios(rows, job, peer, OURS) for job, peer in peers}
-    costs = {job.name: _ratios(rows, job.name, OURS, PLAIN) for job in JOBS}
-    titled = {"a peer's time over ours": leads, f"our time over {PLAIN}'s": costs}
+    leads, costs = {}, {}
+    for job in JOBS:
+        peers = _peers(job)
+        if len(peers) > 2 or job.name.startswith("everyday"):
+            leads[job.name] = _ratios(rows, job.name, peers, OURS)
+        else:
+            leads.update({f"{job.name}: {peer}": _ratios(rows, job.name, [peer], OURS) for peer in peers})
+        for other in [name for name in job.entries if name not in (OURS, *peers)]:
+            costs[job.name if other == PLAIN else f"{job.name}, over {other}"] = _ratios(
+                rows, job.name, [OURS], other
+            )
+    titled = {"the fastest peer's time over ours": leads, f"our time over {PLAIN}'s": costs}
     return {title: {label: r for label, r in lines.items() if r} for title, lines in titled.items()}
 
 
@@ -45,15 +73,41 @@ def _mean_and_range(ratios: list[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}{extremes}"
 
 
-def summary(rows: list[Row]) -> str:
+def _table(title: str, lines: Ratios) -> str:
     """Geometric means over the shapes, each with its range."""
-    return "\n\n".join(
-        markdown(
-            [title, *THREADS.values()],
-            [[label, *(_mean_and_range(r.get(t, [])) for t in THREADS)] for label, r in lines.items()],
-        )
-        for title, lines in _comparisons(rows).items()
-    )
+    cells = [[label, *(_mean_and_range(r.get(t, [])) for t in THREADS)] for label, r in lines.items() if r]
+    return markdown([title, *THREADS.values()], cells) if cells else ""
+
+
+def _everyday(rows: list[Row]) -> str:
+    lines, names = [], (PLAIN, OURS, "geoopt", "POGO")
+    for manifold, shapes in EVERYDAY_SHAPES.items():
+        by_optimizer = [_times(rows, f"everyday {manifold}, {optimizer}") for optimizer in ("SGD", "Adam")]
+        for batch, *widths in shapes:
+            cases = [times.get(("1", "x".join(map(str, [batch, *widths]))), {}) for times in by_optimizer]
+            cells = [" / ".join(f"{case[name]:.1f}" for case in cases if name in case) for name in names]
+            lines.append([f"{manifold} {'-'.join(map(str, widths))}, batch {batch}", *cells])
+    return markdown(["ms a step on one thread, SGD / Adam", *names], lines)
+
+
+def summary(rows: list[Row]) -> str:
+    """The tables of docs/performance.md, and with a baseline one more."""
+    gains = {job.name: _ratios(rows, job.name, [BASELINE], OURS) for job in JOBS}
+    titled = {**_comparisons(rows), f"the {BASELINE}'s time over ours": gains}
+    return "\n\n".join([_everyday(rows), *(_table(*item) for item in titled.items())]).strip()
+
+
+def headline(rows: list[Row]) -> str:
+    """The README's table: each family of jobs, with its worst shape."""
+    lines = []
+    for label, pattern in FAMILIES.items():
+        jobs = [job for job in JOBS if re.match(pattern, job.name)]
+        # An unconstrained einsum is no rival.
+        leads = [_ratios(rows, job.name, [p for p in _peers(job) if p != "einsum"], OURS) for job in jobs]
+        costs = [_ratios(rows, job.name, [OURS], PLAIN) for job in jobs]
+        pooled = ([ratio for r in group for ratio in r.get("1", [])] for group in (leads, costs))
+        lines.append([label, *map(_mean_and_range, pooled)])
+    return markdown(["on one thread", "speed, the fastest peer's being 1", f"time, {PLAIN}'s being 1"], lines)
 
 
 def details(rows: list[Row]) -> str:

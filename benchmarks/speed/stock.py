@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import sys
@@ -48,6 +49,12 @@ def make_trainer(trainer_class: type, net: nn.Block, optimizer: str, rate: float
     return trainer_class(net.collect_params(), "adam" if optimizer == "adam" else "sgd", options)
 
 
+def sgd_by_hand(net: nn.Block, batch_size: int) -> None:
+    """The update of Dive into Deep Learning's `sgd`."""
+    for param in net.collect_params().values():
+        param.data()[:] = param.data() - data.LEARNING_RATES["sgd"] * param.grad() / batch_size
+
+
 def training_step(
     net: nn.Block,
     inputs: np.ndarray,
@@ -58,14 +65,17 @@ def training_step(
 ) -> Callable[[], None]:
     batches = cycle(inputs)
     heads = cycle(data.output_gradients(*net(next(batches)).shape))
-    trainer = make_trainer(trainer_class, net, optimizer, data.LEARNING_RATES[optimizer])
+    if optimizer == "by hand":
+        update = functools.partial(sgd_by_hand, net)
+    else:
+        update = make_trainer(trainer_class, net, optimizer, data.LEARNING_RATES[optimizer]).step
     once_per_sample = mx.nd.array([batch_size])
 
     def step() -> None:
         with mx.autograd.record():
             outputs = [net(next(batches)), *([penalty(net)] if penalty else [])]
         mx.autograd.backward(outputs, [next(heads), once_per_sample][: len(outputs)])
-        trainer.step(batch_size)
+        update(batch_size)
         mx.nd.waitall()
 
     return step

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.harness import ROUNDS, Entry
 
-OURS, PLAIN = "gluon_cdopt", "plain Gluon"
+OURS, PLAIN, BASELINE = "gluon_cdopt", "plain Gluon", "baseline"
 CASE_COLUMNS = ("threads", "job", "shape", "contestant")
-STIEFEL_PEERS = ("CDOpt", "geoopt", "orthogonal")
+STIEFEL_PEERS = ("CDOpt", "geoopt", "POGO", "orthogonal")
 
+# (batch, *widths)
+EVERYDAY_SHAPES = {
+    "Stiefel": [
+        (128, 196, 64, 64, 64, 10),
+        (128, 784, 256, 256, 10),
+        (96, 4096, 192),
+        (768, 1280, 256),
+        (96, 896, 896),
+    ],
+    "Oblique": [(256, 512, 2048, 512)],
+}
 # (batch, in1, in2, out), and (batch, inputs, units)
 BILINEAR_SHAPES = [(128, 20, 30, 40), (256, 128, 128, 64), (512, 256, 256, 16), (64, 64, 64, 512)]
 DENSE_SHAPES = [(64, 9216, 128), (128, 1024, 1024), (1024, 1024, 256), (128, 2048, 2048)]
@@ -29,13 +41,17 @@ class Job(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     # Each contestant's entry, without its shape.
     entries: Mapping[str, Entry]
-    seconds_per_round: float = 0.4
+    seconds_per_round: float = 0.25
     rounds: int = ROUNDS
 
-    def entries_for(self, shape: tuple[int, ...]) -> dict[str, Entry]:
+    def entries_for(self, shape: tuple[int, ...], baseline: Path | None = None) -> dict[str, Entry]:
+        entries = dict(self.entries)
+        # Without restoring, a hand-written update is another job.
+        if baseline and entries[OURS].arguments.get("optimizer") != "by hand":
+            entries[BASELINE] = entries[OURS]._replace(checkout=baseline)
         return {
             contestant: entry._replace(arguments={**entry.arguments, "shape": shape})
-            for contestant, entry in self.entries.items()
+            for contestant, entry in entries.items()
             if (contestant, shape) not in LEFT_OUT
         }
 
@@ -57,7 +73,7 @@ def _bilinear(name: str, manifold: str, frozen: bool = False) -> Job:
     entries["CDOpt"] = _peer("cdopt_bilinear", manifold=manifold, frozen=frozen)
     if manifold == "Sphere" and not frozen:
         entries["einsum"] = _peer("einsum_bilinear")
-    return Job(name, BILINEAR_SHAPES, entries, 0.3)
+    return Job(name, BILINEAR_SHAPES, entries, 0.15)
 
 
 def _stiefel(name: str, model: str, optimizer: str, penalty: bool = False) -> Job:
@@ -67,9 +83,31 @@ def _stiefel(name: str, model: str, optimizer: str, penalty: bool = False) -> Jo
     return Job(name, DENSE_SHAPES if model == "dense" else DEEP_SHAPES, entries)
 
 
+def _everyday(manifold: str, optimizer: str) -> Job:
+    entries = _gluon("training", manifold, model="mlp", optimizer=optimizer)
+    for peer in ["geoopt", "POGO"] if manifold == "Stiefel" else ["geoopt"]:
+        entries[peer] = _peer("training", peer=peer, model="mlp", optimizer=optimizer, manifold=manifold)
+    name = f"everyday {manifold}, {'SGD' if optimizer == 'sgd' else 'Adam'}"
+    return Job(name, EVERYDAY_SHAPES[manifold], entries, 0.15, 10)
+
+
+def _by_hand(manifold: str) -> Job:
+    entries = _gluon("training", manifold, model="mlp", optimizer="by hand")
+    entries["gluon.Trainer"] = _gluon("training", manifold, model="mlp", optimizer="sgd")[OURS]
+    return Job(f"{manifold} updated by hand", EVERYDAY_SHAPES[manifold][:2], entries)
+
+
+def _long_table() -> Job:
+    names = {OURS: "Lorentz", "Oblique": "Oblique", PLAIN: None}
+    entries = {
+        name: Entry("speed.ours", "table", {"manifold": m, "sparse": False}) for name, m in names.items()
+    }
+    return Job("dense Lorentz table", TABLE_SHAPES[:1], entries)
+
+
 def _network(name: str, builder: str, model: str, **arguments: Any) -> Job:
     shapes = DENSE_SHAPES if model == "dense" else [NETWORK_SHAPES[model]]
-    return Job(name, shapes, _gluon(builder, "Stiefel", model=model, **arguments), 0.2, 10)
+    return Job(name, shapes, _gluon(builder, "Stiefel", model=model, **arguments), 0.1, 10)
 
 
 def _import_cost(name: str, hybrid: bool) -> Job:
@@ -78,10 +116,12 @@ def _import_cost(name: str, hybrid: bool) -> Job:
         for contestant, imported in [(OURS, True), (PLAIN, False)]
     }
     # Many short turns, because the difference is smaller than the machine's drift.
-    return Job(name, DEEP_SHAPES[:2], entries, 0.04, 50)
+    return Job(name, DEEP_SHAPES[:2], entries, 0.03, 40)
 
 
 JOBS = [
+    *[_everyday(manifold, optimizer) for manifold in EVERYDAY_SHAPES for optimizer in ("sgd", "adam")],
+    *map(_by_hand, EVERYDAY_SHAPES),
     _bilinear("Sphere bilinear", "Sphere"),
     _bilinear("Stiefel bilinear", "Stiefel"),
     _bilinear("Oblique bilinear", "Oblique"),
@@ -96,13 +136,14 @@ JOBS = [
         "resnet18 step, 32 pixels",
         SMALL_IMAGE_SHAPES,
         _gluon("training", "Stiefel", model="resnet18", optimizer="momentum"),
-        0.8,
+        0.4,
     ),
     *[
         Job(name, [SPECTRAL_SHAPE], _gluon("training", "SpectralBall", model="dense", optimizer=optimizer))
         for name, optimizer in [("SpectralBall dense, SGD", "sgd"), ("SpectralBall dense, Adam", "adam")]
     ],
     Job("sparse Oblique table", TABLE_SHAPES, _gluon("table", "Oblique", sparse=True)),
+    _long_table(),
     *[_network(f"frozen {model}", "inference", model) for model in ["dense", *NETWORK_SHAPES]],
     _import_cost("import alone, eager", hybrid=False),
     _import_cost("import alone, hybridized", hybrid=True),
