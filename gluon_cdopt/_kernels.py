@@ -3,6 +3,9 @@
 On a CPU, MXNet's reductions and broadcasts cost several times a matrix product over the same data,
 so sums and scalings are written as products. The operators that get an accumulated gradient wrong
 are called from this file alone, behind `_guarded`.
+
+`linear` and `trained_linear` are for a layer's own product, whose precision AMP or a GPU may lower.
+Every other function keeps the precision of its arguments, as a constraint's arithmetic must.
 """
 
 from __future__ import annotations
@@ -21,12 +24,22 @@ from ._arrays import Tensor, gradient_only, needs_gradient, operators, stop_grad
 from ._checks import Shape
 
 HAS_AVX512 = importlib.import_module("numpy.core._multiarray_umath").__cpu_features__.get("AVX512F", False)
+# On a GPU, FullyConnected, gemm, gemm2 and the gradient of syrk round to TF32, and a graph may move to one.
+HAS_CUDA = mx.runtime.Features().is_enabled("CUDA")
 FLOATS_PER_PAGE = 1024
 # In multiply-adds inside a matrix product: an elementwise pass over one entry, and starting an operator.
 ELEMENTWISE_COST = 40
 OPERATOR_COST = 250_000
 # Up to this many entries, starting more operators costs more than slow passes over the array.
 SMALL_ARRAY = 16384
+# Up to this many entries, two more passes over a matrix cost less than the five operators of an identity.
+MAX_ENTRIES_WITHOUT_IDENTITY = 2**14
+# Beyond this many entries of its factor, it pays to use that a Gram matrix is symmetric.
+MAX_ENTRIES_WITHOUT_SYMMETRY = 2**14
+# Beyond this many entries, spreading a vector by a product beats a broadcast, whose gradient is slow.
+MAX_ENTRIES_TO_BROADCAST = 2**13
+# Up to this many entries of a product, MKLDNN takes longer to start than it saves.
+MAX_ENTRIES_WITHOUT_MKLDNN = 2**14
 # From this many multiply-adds for each entry of a matrix, transposing it to reach MKLDNN pays.
 MIN_USES_TO_TRANSPOSE = 64
 # A Gram matrix by transposition holds two more copies of its factor, which a larger one cannot afford.
@@ -34,12 +47,8 @@ MAX_ENTRIES_TO_TRANSPOSE = 2**23
 # Up to these lengths, a float32 product gives a squared norm to 1e-5 on every BLAS kernel tried.
 LONGEST_ACCURATE_VECTOR = 2**20
 LONGEST_ACCURATE_ROW = 2**18
-# From this length, a product for each row gives the rows' norms faster than squaring their entries.
-MIN_ROW_FOR_OWN_PRODUCT = 256
 # Probing a weight's drift takes four thin products; up to here its Gram matrix costs no more.
-MAX_COLUMNS_WITHOUT_PROBES = 128
-# A pass of this many multiply-adds is too costly to make on the chance that it is needed.
-MAX_BLIND_PASS = 2**27
+MAX_COLUMNS_WITHOUT_PROBES = 256
 # The trainer stacks small weights up to this many entries, which stay in the cache.
 MAX_STACK = 2**18
 # Up to this many entries, capping a step costs little more than finding out whether it needs a cap.
@@ -65,9 +74,9 @@ def _on_cpu(x: Tensor) -> bool:
     return (x.context if isinstance(x, NDArray) else mx.current_context()).device_type != "gpu"
 
 
-def _transposing_pays(x: Tensor, uses: int) -> bool:
+def _transposing_pays(uses: int) -> bool:
     # With AVX-512, MKLDNN is twice as fast as MXNet's OpenBLAS, and five times on Xeons newer than it.
-    return HAS_AVX512 and uses >= MIN_USES_TO_TRANSPOSE and _on_cpu(x)
+    return HAS_AVX512 and not HAS_CUDA and uses >= MIN_USES_TO_TRANSPOSE
 
 
 def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -101,8 +110,10 @@ def _guarded(x: Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """The matrix product over the last two axes."""
-    F = operators(a)
-    return F.linalg.gemm2(_guarded(a), _guarded(b), transpose_a=transpose_a, transpose_b=transpose_b)
+    F, options = operators(a), {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    if isinstance(a, NDArray):
+        return (F.dot if a.ndim == 2 else F.batch_dot)(a, b, **options)
+    return F.squeeze(F.batch_dot(F.expand_dims(a, 0), F.expand_dims(b, 0), **options), axis=0)
 
 
 def split_rows(x: Tensor, starts: range) -> Tensor:
@@ -123,48 +134,64 @@ def linear(x: Tensor, weight: Tensor, units: int, flatten: bool = False) -> Tens
     return operators(x).FullyConnected(x, weight, no_bias=True, num_hidden=units, flatten=flatten)
 
 
+def trains_slowly_in_mkldnn(x: Tensor, shape: Shape) -> bool:
+    # Without AVX-512, MKLDNN's backward products do not repack their operands, and take up to twice
+    # as long as OpenBLAS's when the rows of a matrix of `shape` lie whole pages apart.
+    is_paged = any(length % FLOATS_PER_PAGE == 0 for length in shape)
+    return is_paged and needs_gradient(x) and not (HAS_AVX512 or HAS_CUDA)
+
+
 def trained_linear(x: Tensor, weight: Tensor, shape: Shape, flatten: bool = False) -> Tensor:
     """`linear` for a `weight` of `shape`, by the library that is faster once the backward pass counts."""
-    # Without AVX-512, MKLDNN's backward products do not repack their operands, and take twice
-    # as long as OpenBLAS's when the rows lie whole pages apart.
-    is_paged = any(length % FLOATS_PER_PAGE == 0 for length in shape)
-    if is_paged and needs_gradient(x) and not HAS_AVX512 and _on_cpu(x):
+    if trains_slowly_in_mkldnn(x, shape):
         return operators(x).dot(x.flatten() if flatten else x, weight, transpose_b=True)
     return linear(x, weight, shape[0], flatten)
 
 
-def times(x: Tensor, matrix: Tensor, shape: Shape, transposed: bool = False) -> Tensor:
-    """``x @ matrix``, or ``x @ matrix.T``, over the last two axes. The result has about `shape`."""
+def _times_transpose(x: Tensor, matrix: Tensor, shape: Shape) -> Tensor:
+    F = operators(x)
+    if HAS_CUDA or trains_slowly_in_mkldnn(x, shape):
+        return F.dot(x, matrix, transpose_b=True)
+    # Under this second name, AMP does not lower the operator's precision.
+    return F.sparse.FullyConnected(x, matrix, no_bias=True, num_hidden=shape[0])
+
+
+def times(x: Tensor, matrix: Tensor, shape: Shape, transposed: bool = False, inner: int = 1) -> Tensor:
+    """``x @ matrix``, or ``x @ matrix.T``, over the last two axes.
+
+    The result has `shape`, of which only the last length must be exact. `inner` is the length that is
+    summed over, if that is known.
+    """
     F = operators(x)
     if len(shape) > 2:
         return F.batch_dot(x, matrix, transpose_b=transposed)
-    if math.prod(shape) > SMALL_ARRAY and _transposing_pays(x, shape[0]):
-        return linear(x, matrix if transposed else matrix.transpose((1, 0)), shape[1])
+    if max(shape[0], inner) * shape[1] > MAX_ENTRIES_WITHOUT_MKLDNN:
+        if transposed:
+            return _times_transpose(x, matrix, (shape[1], inner))
+        if _transposing_pays(shape[0]):
+            return _times_transpose(x, matrix.transpose((1, 0)), (shape[1], inner))
     return F.dot(x, matrix, transpose_b=transposed)
 
 
 def half_gram(x: Tensor, shape: Shape, of_rows: bool) -> Tensor:
     """The value of `gram`, with the gradient of its first factor alone."""
     can_transpose = len(shape) == 2 and math.prod(shape) <= MAX_ENTRIES_TO_TRANSPOSE
-    if not of_rows and can_transpose and _transposing_pays(x, shape[1]):
+    if not of_rows and can_transpose and _transposing_pays(shape[1]):
         x, shape, of_rows = x.transpose((1, 0)), shape[::-1], True
     F, other = operators(x), stop_gradient(x)
     if len(shape) > 2:
         return F.batch_dot(x, other, transpose_a=not of_rows, transpose_b=of_rows)
-    return trained_linear(x, other, shape) if of_rows else F.dot(x, other, transpose_a=True)
+    return _times_transpose(x, other, shape) if of_rows else F.dot(x, other, transpose_a=True)
 
 
 def gram(x: Tensor, shape: Shape, of_rows: bool, scale: float = 1.0) -> Tensor:
     """`scale` times ``x @ x.T`` or ``x.T @ x``, over the last two axes."""
-    F, is_small = operators(x), math.prod(shape[-2:]) <= SMALL_ARRAY
-    # This operator does half the arithmetic of a product, but slowly on small matrices, and two whole ones
-    # in its backward pass. A tiny array gains more from its being a single operator.
-    is_large_value = not (is_small or needs_gradient(x) or _transposing_pays(x, min(shape[-2:])))
-    if is_large_value or math.prod(shape) <= SMALL_ARRAY // 4:
-        return F.linalg.syrk(x, transpose=not of_rows, alpha=scale)
-    if is_small:  # Transposing the gradient would cost as much as the product that it saves.
+    F = operators(x)
+    if math.prod(shape[-2:]) <= MAX_ENTRIES_WITHOUT_SYMMETRY:
         whole = (F.batch_dot if len(shape) > 2 else F.dot)(x, x, transpose_a=not of_rows, transpose_b=of_rows)
         return whole if scale == 1 else whole * scale
+    if not (needs_gradient(x) or _transposing_pays(min(shape[-2:]))):
+        return F.linalg.syrk(x, transpose=not of_rows, alpha=scale)  # Half the arithmetic of a product.
     half = half_gram(x, shape, of_rows)
     half = half if scale == 1 else half * scale
     return half + swap_last_axes(gradient_only(half), len(shape)) if needs_gradient(x) else half
@@ -211,27 +238,12 @@ def squared_norm(x: Tensor, length: int = 0) -> Tensor:
 
 def squared_norms(x: Tensor, length: int) -> Tensor:
     """The squared norm of each run of `length` entries of `x`, with shape ``(runs, 1)``."""
-    if not needs_gradient(x):
-        return _fixed_squares(x, length=length)
-    is_one_run = isinstance(x, NDArray) and x.size == length
-    return squared_norm(x, length) if is_one_run else _summed_squares(x, length)
-
-
-def _summed_squares(x: Tensor, length: int) -> Tensor:
-    F, squares = operators(x), x.reshape((-1, length)).square()
-    if length > LONGEST_ACCURATE_ROW:
-        return squares.sum(axis=1, keepdims=True)  # Slow, but compensated.
-    return F.dot(squares, _ones_across(squares, 0), transpose_b=True)
-
-
-@as_one_graph
-def _fixed_squares(x: Tensor, *, length: int) -> Tensor:
     if isinstance(x, NDArray) and x.size == length:
         return squared_norm(x, length)
-    if not MIN_ROW_FOR_OWN_PRODUCT <= length <= LONGEST_ACCURATE_ROW:
-        return _summed_squares(x, length)
-    rows = x.reshape((-1, 1, length))
-    return operators(x).batch_dot(rows, rows, transpose_b=True).reshape((-1, 1))
+    squares = x.square().reshape((-1, length))
+    if length > LONGEST_ACCURATE_ROW:
+        return squares.sum(axis=1, keepdims=True)  # Slow, but compensated.
+    return operators(x).dot(squares, _ones_across(squares, 0), transpose_b=True)
 
 
 def scale_rows(x: Tensor, factors: Tensor, length: int) -> Tensor:
@@ -239,13 +251,26 @@ def scale_rows(x: Tensor, factors: Tensor, length: int) -> Tensor:
     F, matrix = operators(x), x.reshape((-1, length))
     if not needs_gradient(x):
         return F.broadcast_mul(matrix, factors)
-    return matrix * F.dot(factors, _ones_across(matrix, 0))  # A broadcast's gradient is a slow reduction.
+    return matrix * F.dot(factors, _ones_across(matrix, 0))
+
+
+def _can_broadcast(matrix: Tensor, shape: Shape) -> bool:
+    return math.prod(shape) <= MAX_ENTRIES_TO_BROADCAST or not needs_gradient(matrix)
+
+
+def scale_columns(matrix: Tensor, factors: Tensor, shape: Shape) -> Tensor:
+    """Multiply `matrix`, whose shape is about `shape`, by `factors` ``(1, columns)`` or ``(1, 1)``."""
+    F = operators(matrix)
+    if _can_broadcast(matrix, shape):
+        return F.broadcast_mul(matrix, factors)
+    row = F.broadcast_mul(_ones_across(matrix, 0), factors)
+    return F.elemwise_mul(matrix, F.dot(_ones_across(matrix, 1), row))
 
 
 def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     """Add `vector` to each row of `matrix`, whose shape is about `shape`."""
     F = operators(matrix)
-    if math.prod(shape) <= SMALL_ARRAY // 2 or not needs_gradient(matrix):
+    if _can_broadcast(matrix, shape):
         return F.broadcast_add(matrix, vector.reshape((1, -1)))
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
 
@@ -266,7 +291,7 @@ def capped(old: NDArray, new: NDArray, *, length: int, fraction: float) -> NDArr
 def _capped_runs(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
     F, start = operators(old), old.reshape((-1, length))
     step = F.elemwise_sub(new.reshape((-1, length)), start)
-    sizes, steps = _fixed_squares(start, length=length), _fixed_squares(step, length=length)
+    sizes, steps = squared_norms(start, length), squared_norms(step, length)
     # A run at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
     nothing = steps * 0
     kept = F.maximum(F.where(sizes, steps / (sizes * fraction**2), nothing), 1).rsqrt() + nothing

@@ -1,10 +1,14 @@
 """The operators with faulty gradients, and the processor's thresholds, stay in one file."""
 
 import ast
+import itertools
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import gluon_cdopt as gc
+from gluon_cdopt import _kernels
 from gluon_cdopt.manifolds import Euclidean, Oblique, Sphere, Stiefel
 from tests.manifolds import cases as manifold_cases
 from tests.nn.cases import CASES, Parent, over
@@ -111,3 +115,55 @@ def test_the_graph_of_a_bilinear_layer_in_pieces_guards_them(tmp_path):
 def test_the_graph_of_every_manifold_guards_them(cls, shape, args):
     manifold, X = cls(shape, **args), mx.sym.var("X", shape=shape)
     assert not unguarded(mx.sym.Group([manifold.A(X), manifold.C(X), manifold.C(manifold.A(X))]))
+
+
+def constraint_graphs():
+    """Every manifold's formulas, also at a size that takes the fast products, and the folded forms."""
+    large = [(cls, (200, 150), {}) for cls in (Sphere, Oblique, Stiefel)]
+    for cls, shape, args in [*manifold_cases.CASES, *large]:
+        built = cls(shape, **args)
+        for manifold in filter(None, [built, built.for_transpose()]):
+            X = mx.sym.var("X", shape=manifold.var_shape)
+            yield from (manifold.A(X), manifold.C(X), manifold.squared_violation(X))
+            for rows, axis in itertools.product([2, 140], [0, 1]) if shape == (200, 150) else ():
+                if mapping := manifold.fold(X, rows, axis):
+                    yield mapping(mx.sym.var("h"))
+
+
+def test_where_a_gpu_may_run_it_no_constraint_uses_an_operator_with_tf32(processor, monkeypatch):
+    monkeypatch.setattr(_kernels, "HAS_CUDA", True)
+    for graph in constraint_graphs():
+        nodes = json.loads(graph.tojson())["nodes"]
+        assert not {"FullyConnected", "_linalg_gemm", "_linalg_gemm2"} & {node["op"] for node in nodes}
+        differentiated = {len(nodes) - 1}
+        for index, node in reversed(list(enumerate(nodes))):
+            if index in differentiated and node["op"] != "BlockGrad":
+                assert node["op"] != "_linalg_syrk"  # Only its backward pass uses TF32.
+                differentiated |= {source for source, *_ in node["inputs"]}
+
+
+UNDER_AMP = """
+import gluon_cdopt as gc, mxnet as mx, numpy as np
+from mxnet.contrib import amp
+
+def results():
+    for gc._kernels.HAS_AVX512 in False, True:
+        for cls, args in (gc.manifolds.Stiefel, {}), (gc.manifolds.GeneralizedStiefel, {"B": np.eye(200)}):
+            manifold = cls((200, 200), **args)
+            X = mx.nd.array(np.linalg.qr(np.random.RandomState(0).standard_normal((200, 200)))[0])
+            yield manifold.A(X).asnumpy()
+            with mx.autograd.record():
+                yield manifold.C(X).asnumpy()
+            if not args:
+                yield manifold.A(mx.sym.var("X")).eval(X=X)[0].asnumpy()
+                yield manifold.fold(X, 100, 0)(X[:100]).asnumpy()
+
+before = list(results())
+amp.init("bfloat16")
+np.testing.assert_allclose(np.concatenate(list(results())), np.concatenate(before), atol=1e-6)
+"""
+
+
+def test_amp_does_not_lower_the_precision_of_a_constraint():
+    # It changes every operator for the rest of its process.
+    subprocess.run([sys.executable, "-c", UNDER_AMP], check=True, cwd=ROOT, timeout=300)

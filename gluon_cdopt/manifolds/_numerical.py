@@ -10,7 +10,7 @@ import scipy.optimize
 from mxnet.ndarray import NDArray
 
 from .._arrays import from_numpy
-from .._kernels import linear, norm, squared_norm
+from .._kernels import matmul, norm, squared_norm
 
 Map = Callable[[NDArray], NDArray]
 
@@ -49,7 +49,7 @@ def gauss_newton_step(C: Map, X: NDArray) -> NDArray:
         return X * float("nan")
     # Redundant constraints make J rank-deficient; the cut-off keeps rounding noise out of the step.
     inverse = np.linalg.pinv(jacobian, rcond=np.sqrt(np.finfo(X.dtype).eps))
-    step = linear(C(X).reshape((1, -1)), from_numpy(inverse, X.dtype, X.context), X.size)
+    step = matmul(from_numpy(inverse, X.dtype, X.context), C(X).reshape((-1, 1)))
     return X - step.reshape(X.shape)
 
 

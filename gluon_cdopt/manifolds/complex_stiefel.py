@@ -32,6 +32,7 @@ class ComplexStiefel(GramManifold):
     """
 
     any_batch = True
+    has_constant_norm = True
 
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .. import _kernels
-from .._arrays import Tensor, from_numpy, operators
-from .._kernels import scale_rows, squared_norm, squared_norms
-from .._reads import Task
-from .base import DegeneratePoint, Fold, Manifold
+from .._arrays import Tensor, operators
+from .._kernels import scale_columns, scale_rows, squared_norm, squared_norms
+from .base import DegeneratePoint, Fold, Manifold, in_numpy, row_products
 
 
 class UnitBlocks(Manifold):
@@ -19,6 +18,7 @@ class UnitBlocks(Manifold):
 
     tall = False
     any_batch = True
+    has_constant_norm = True
 
     @property
     def _is_one_block(self) -> bool:
@@ -59,21 +59,26 @@ class UnitBlocks(Manifold):
         if _kernels.cheapest({"weight": math.prod(self.var_shape), "scaled": rows * outputs}) == "weight":
             return None
         factors = self._factors(X).reshape((1, -1))
-        return lambda h: operators(h).broadcast_mul(h, factors)
+        return lambda h: scale_columns(h, factors, (rows, outputs))
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        if 2 * np.finfo(X.dtype).eps * math.sqrt(X.size / self._block_size / self.members) > tolerance:
+    @in_numpy
+    def restore(self, X: Any, tolerance: float) -> Any:
+        blocks = X.reshape(-1, self._block_size)
+        if 2 * np.finfo(X.dtype).eps * math.sqrt(len(blocks) / self.members) > tolerance:
             return super().restore(X, tolerance)  # Rounding matters, so it must be measured.
-        (squares,) = yield [self._squares(X)]
-        squares = squares.astype(np.float64).reshape(self.members, -1)
-        if not ((squares > 1e-6) & (squares < 1e6)).all():
+        if self._block_size > _kernels.LONGEST_ACCURATE_VECTOR:
+            squares = np.einsum("ij,ij->i", blocks, blocks, dtype=np.float64).reshape(self.members, -1)
+        else:
+            squares = row_products(blocks, blocks).reshape(self.members, -1)
+        if not 1e-6 < squares.min() <= squares.max() < 1e6:
             return None
-        # A leaves a block of squared norm s with the residual -((s - 1) / (s + 1))^2.
-        drifted = np.linalg.norm(((squares - 1) / (squares + 1)) ** 2, axis=1, keepdims=True) > tolerance / 2
-        if not drifted.any():
-            return X
-        factors = np.where(drifted, squares**-0.5, 1).reshape(-1, 1)
-        return self._scaled(X, from_numpy(factors, X.dtype, X.context))
+        # A moves a block by the root of this, as a share of its norm, and leaves minus this as its residual.
+        drift = np.square((squares - 1) / (squares + 1))
+        is_far = row_products(drift, squares) > tolerance**2 * squares.sum(axis=1, keepdims=True)
+        moves = is_far | (row_products(drift, drift) > tolerance**2)
+        if moves.any():
+            blocks *= np.where(moves, 1 / np.sqrt(squares), 1).reshape(-1, 1).astype(X.dtype)
+        return blocks.reshape(X.shape)
 
 
 class Sphere(UnitBlocks):

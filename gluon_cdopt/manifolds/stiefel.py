@@ -8,41 +8,36 @@ import math
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .. import _kernels
-from .._arrays import Constant, Tensor, from_numpy, gradient_only, operators, stop_gradient
-from .._kernels import ELEMENTWISE_COST, OPERATOR_COST, identity_like, inner, times, trained_linear
-from .._reads import Task, as_task, provided
-from ._matrix import GramManifold, polar_factor, require_full_rank, symmetric_power
-from .base import MAX_RESTORING_PASSES, Fold, Manifold
+from .._arrays import Tensor, gradient_only, stop_gradient
+from .._kernels import ELEMENTWISE_COST, OPERATOR_COST, identity_like, inner, times
+from ._matrix import GramManifold, polar_factor, require_full_rank, transposed
+from .base import MAX_RESTORING_PASSES, Fold, Manifold, in_numpy, row_products
 
 PROBE_COUNT = 16
-# Sixteen probes underestimate the drift by more than this factor once in 10^9.
-PROBE_MARGIN = 4
-# Enough for a capped step, from which the drift may be anything up to 1.
-BLIND_PASSES = 4
+# Once in 10^9, sixteen probes underestimate ||E^2|| by more than the first factor, or ||E||^2 by more
+# than the second times ||E^2||. Both are lower tails of sums of chi-squared variables.
+PROBE_MARGIN, PROBE_SLACK = 4, 2.3
+# A restored point lies this many times inside the tolerance, which lasts it for some steps.
+HEADROOM = 16
 
 
 @functools.lru_cache(maxsize=64)
-def _probes(batch_shape: tuple[int, ...], width: int) -> Constant:
+def _probes(width: int, dtype: np.dtype) -> np.ndarray:
     # A fixed seed: every worker, and a resumed run, must decide alike.
-    vectors = np.random.RandomState(0).standard_normal((*batch_shape, PROBE_COUNT, width))
-    return Constant(vectors / math.sqrt(PROBE_COUNT))
+    vectors = np.random.RandomState(0).standard_normal((width, PROBE_COUNT))
+    return (vectors / math.sqrt(PROBE_COUNT)).astype(dtype)
 
 
-@_kernels.as_one_graph
-def _twice_through_residual(vectors: Tensor, X: Tensor, *, by_rows: bool, is_batch: bool) -> Tensor:
-    def product(left: Tensor, transposed: bool) -> Tensor:
-        if is_batch:
-            return operators(X).batch_dot(left, X, transpose_b=transposed)
-        if transposed:  # With X as its data, MKLDNN need not repack it.
-            return _kernels.linear(X, left, PROBE_COUNT).transpose((1, 0))
-        return operators(X).dot(left, X)
+def _squares(members: np.ndarray) -> np.ndarray:
+    flat = members.reshape(len(members), -1)
+    return row_products(flat, flat)[:, 0]
 
-    for _ in range(2):
-        vectors = product(product(vectors, not by_rows), by_rows) - vectors
-    return vectors
+
+def _add_to_diagonals(squares: np.ndarray, value: Any) -> np.ndarray:
+    squares.reshape(*squares.shape[:-2], -1)[..., :: squares.shape[-1] + 1] += value
+    return squares
 
 
 class Stiefel(GramManifold):
@@ -61,6 +56,7 @@ class Stiefel(GramManifold):
     """
 
     any_batch = True
+    has_constant_norm = True
     _by_rows = False
 
     def for_transpose(self) -> Manifold | None:
@@ -73,7 +69,7 @@ class Stiefel(GramManifold):
         return _kernels.gram(X, self.var_shape, self._by_rows, scale)
 
     def A(self, X: Tensor) -> Tensor:
-        if self._n * self._p <= _kernels.SMALL_ARRAY:  # Building the identity takes five operators.
+        if self._n * self._p <= _kernels.MAX_ENTRIES_WITHOUT_IDENTITY:
             return 1.5 * X + self._mix(X, self._gram(X, -0.5))
         return self._mix(X, self._mixer(X))
 
@@ -110,78 +106,81 @@ class Stiefel(GramManifold):
             costs["gram-free"] = 6 * rows * size + ELEMENTWISE_COST * passes + 4 * OPERATOR_COST
         form = _kernels.cheapest(costs)
         if form == "gram":
-            return functools.partial(trained_linear, weight=self._mixer(X), shape=(p, p))
+            return functools.partial(times, matrix=self._mixer(X), shape=(rows, p), transposed=True, inner=p)
         if form == "gram-free":
-            return lambda h: 1.5 * h + trained_linear(times(-0.5 * h, X, (rows, width)), X, self.var_shape)
+            return lambda h: (
+                1.5 * h
+                + times(
+                    times(-0.5 * h, X, (rows, width), inner=units),
+                    X,
+                    (rows, units),
+                    transposed=True,
+                    inner=width,
+                )
+            )
         return None
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        # Both fast ways rest on C(A(X)) = C^3 / 4 - 3 C^2 / 4, and ignore rounding.
-        matrices = X.size / self._block_size / self.members
-        if 2 * np.finfo(X.dtype).eps * math.sqrt(matrices) * self._p > tolerance:
-            return super().restore(X, tolerance)
-        if self._p <= _kernels.MAX_COLUMNS_WITHOUT_PROBES:
-            return self._restore_exactly(X, tolerance)
-        return self._restore_by_probing(X, tolerance)
+    @in_numpy
+    def restore(self, X: Any, tolerance: float) -> Any:
+        members = X.reshape(self.members, -1, *X.shape[-2:])
+        if 2 * np.finfo(X.dtype).eps * math.sqrt(members.shape[1]) * self._p > tolerance:
+            return super().restore(X, tolerance)  # Rounding matters, so it must be measured.
+        end = self._restored(members, tolerance, tolerance / HEADROOM, MAX_RESTORING_PASSES)
+        return None if end is None else end.reshape(X.shape)
 
-    def _restore_exactly(self, X: NDArray, tolerance: float) -> Task:
-        (gram,) = yield [self._gram(X)]
-        if not np.abs(gram).max() < 1e3:
-            return None
-        identity = np.eye(self._p, dtype=X.dtype)
-        residual = gram.reshape(self.members, -1, self._p, self._p) - identity
-        square = residual @ residual
-        drift = np.linalg.norm(square.reshape(self.members, -1), axis=1)
-        if drift.max() <= tolerance / 2:
+    def _restored(self, X: np.ndarray, tolerance: float, goal: float, passes: int) -> np.ndarray | None:
+        """In place, apply `A` to each member, ``X[i]``, that is outside `tolerance` until it meets `goal`.
+
+        With ``E = C(X)``, `size` is at least ``||E||^2`` and `drift` at least ``||E^2||``. They settle
+        everything, because ``X - A(X) = X E / 2`` and ``C(A(X)) = E^2 (E - 3 I) / 4``.
+        """
+        squared_norm = X.shape[1] * self._p
+
+        def is_within(size: Any, drift: Any, limit: float) -> Any:
+            largest = drift**0.5  # No eigenvalue of E is larger.
+            is_near = size * (1 + largest) <= 4 * limit**2 * squared_norm * (1 - largest)
+            return is_near & (drift * (3 + largest) <= 4 * limit)
+
+        if self._p > _kernels.MAX_COLUMNS_WITHOUT_PROBES:
+            residual, (size, drift) = None, self._probed(X)
+        else:
+            residual = self._residual(X)
+            size = drift = _squares(residual)
+            if not size.max() <= tolerance:
+                drift = np.sqrt(_squares(residual @ residual))
+        worst = float(drift.max())
+        if (
+            is_within(float(size.max()), worst, tolerance)
+            or (stays := is_within(size, drift, tolerance)).all()
+        ):
             return X
-        inverse_root = identity - residual / 2 + 3 / 8 * square
-        inverse_root[drift <= tolerance / 2] = identity
-        far = drift**3 > tolerance / 16  # Nearer, three terms of the series leave ||C|| under drift^1.5.
-        if far.any():
-            far_grams = identity + residual[far].astype(np.float64)
-            if drift.max() >= 0.5 and np.abs(np.linalg.eigvalsh(far_grams) - 2.125).max() > 1.875:
-                return None  # Outside [1/4, 4], the Gram matrix is too ill-conditioned to invert.
-            inverse_root[far] = symmetric_power(far_grams, -0.5)
-        return self._mix(X, from_numpy(inverse_root.reshape(gram.shape), X.dtype, X.context))
+        if not (passes and math.isfinite(worst)):
+            return None
+        moves = ~stays if stays.any() else slice(None)
+        start, drift = X[moves], drift[moves]
+        mixer = self._residual(start) if residual is None else residual[moves]
+        # From singular values up to sqrt(2), A converges, and leaves none above 1.
+        if worst > 1 and passes == MAX_RESTORING_PASSES:
+            shrink = np.minimum(1, 2 / (1 + np.sqrt(drift)))[:, None, None, None]
+            start, mixer = start * np.sqrt(shrink), _add_to_diagonals(mixer * shrink, shrink[..., 0] - 1)
+        mixer *= -0.5
+        _add_to_diagonals(mixer, 1)
+        end = mixer @ start if self._by_rows else start @ mixer
+        # The new residual is no larger than the square of the old one.
+        if not is_within(worst**2, worst**2, goal) and self._restored(end, goal, goal, passes - 1) is None:
+            return None
+        X[moves] = end
+        return X
 
-    def _restore_by_probing(self, X: NDArray, tolerance: float) -> Task:
-        for _ in range(MAX_RESTORING_PASSES):
-            (image,) = yield [self._probe(X)]
-            drift = float(np.linalg.norm(image.reshape(self.members, -1).astype(np.float64), axis=1).max())
-            bound = PROBE_MARGIN * drift
-            if bound <= tolerance:
-                return X
-            if not drift < 1e12:
-                break
-            if drift > 1:  # Bring the largest singular value under sqrt(2), where A contracts.
-                X = X / math.sqrt((1 + math.sqrt(drift)) / 2)
-            # Under 1, each pass squares the bound. It is loose, so costly passes look again in between.
-            needed = math.ceil(math.log2(math.log(tolerance, bound))) if bound < 1 else math.inf
-            is_cheap = self._n >= 4 * self._p or X.size * self._p <= _kernels.MAX_BLIND_PASS
-            passes = int(min(needed, BLIND_PASSES if is_cheap else 1))
-            X = self._repeated_a(X, passes)
-            if passes == needed:
-                return X
-        return None
+    def _residual(self, X: np.ndarray) -> np.ndarray:
+        return _add_to_diagonals(X @ transposed(X) if self._by_rows else transposed(X) @ X, -1)
 
-    def _repeated_a(self, X: NDArray, passes: int) -> NDArray:
-        if self._n < 2 * self._p:
-            return functools.reduce(lambda point, _: self.A(point), range(passes), X)
-        # Each pass multiplies by a polynomial in the first Gram matrix, so X is read only twice.
-        part = self._gram(X, -0.5)
-        product = functools.partial(times, shape=part.shape, transposed=True)
-        identity = identity_like(part, 1.5)
-        total = mixer = part + identity
-        for _ in range(passes - 1):
-            part = product(product(part, mixer), mixer)
-            mixer = part + identity
-            total = product(total, mixer)
-        return self._mix(X, total)
-
-    def _probe(self, X: NDArray) -> NDArray:
-        """Vectors whose norm estimates ``||C(X)^2||_F``, without the Gram matrix."""
-        vectors = _probes(self.var_shape[:-2], self._p).like(X)
-        return _twice_through_residual(vectors, X, by_rows=self._by_rows, is_batch=len(self.var_shape) > 2)
+    def _probed(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`size` and `drift` from a few random vectors, without the Gram matrix."""
+        rows, probes = X if self._by_rows else transposed(X), _probes(self._p, X.dtype)
+        once = rows @ transposed(transposed(probes) @ rows) - probes
+        drift = PROBE_MARGIN * np.sqrt(_squares(rows @ transposed(transposed(once) @ rows) - once))
+        return _squares(once) + PROBE_SLACK * math.sqrt(X.shape[1]) * drift, drift
 
 
 class Grassmann(Stiefel):
@@ -204,7 +203,7 @@ class Grassmann(Stiefel):
 class SpecialOrthogonal(Stiefel):
     """Rotations: the formulas of `Stiefel`, on square matrices with determinant +1.
 
-    `C` does not see the determinant's sign; `project` and `ManifoldTrainer` enforce it.
+    `C` does not see the determinant's sign; projecting and training enforce it.
 
     Parameters
     ----------
@@ -232,9 +231,7 @@ class SpecialOrthogonal(Stiefel):
         left[..., -1] *= np.sign(np.linalg.det(left @ right))[..., None]
         return left @ right
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        # Restoring keeps the determinant's sign.
-        def is_rotation(values: np.ndarray) -> bool:
-            return bool(np.isfinite(values).all() and (np.linalg.slogdet(values)[0] > 0).all())
-
-        return provided(is_rotation, X, as_task(super().restore(X, tolerance)))
+    @in_numpy
+    def restore(self, X: Any, tolerance: float) -> Any:
+        is_rotation = np.isfinite(X).all() and (np.linalg.slogdet(X)[0] > 0).all()
+        return super().restore(X, tolerance) if is_rotation else None  # It keeps the determinant's sign.

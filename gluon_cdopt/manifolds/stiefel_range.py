@@ -31,6 +31,8 @@ class StiefelRange(GramManifold):
     True
     """
 
+    has_constant_norm = True
+
     def __init__(self, var_shape: Any, e_vec: Any = None) -> None:
         super().__init__(var_shape)
         vector = np.ones(self._n) if e_vec is None else Constant(e_vec, "e_vec").value

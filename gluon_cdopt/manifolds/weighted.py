@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Constant, Tensor, operators
-from .._kernels import linear, matmul, swap_last_axes
+from .._kernels import matmul, swap_last_axes, times
 from ._matrix import GramManifold, polar_factor, symmetric_power, transposed
 
 
@@ -26,7 +26,9 @@ class _Weighted(GramManifold):
         return eigenvalues
 
     def _gram(self, X: Tensor) -> Tensor:
-        return matmul(linear(swap_last_axes(X, len(self.var_shape)), self.B.like(X), self._n), X)
+        columns = swap_last_axes(X, len(self.var_shape)).reshape((-1, self._n))
+        weighted = times(columns, self.B.like(X), (self._p, self._n), transposed=True)
+        return matmul(weighted.reshape((*self.var_shape[:-2], self._p, self._n)), X)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         scales = np.sqrt(np.where(self._eigenvalues == 0, 1, np.abs(self._eigenvalues)))[:, None]
