@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from mxnet.gluon import Parameter
+from mxnet.gluon import Block, Parameter
 
 from . import _checks
 from ._arrays import legacy
+from ._gluon.blocks import named_parameters
 from ._gluon.deconvolution import wait_until_readable
 from ._gluon.parameter import is_constrained
 
@@ -27,9 +28,19 @@ def _axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def _weights(source: Any) -> dict[str, Any]:
+    """By path, a block's parameters that are constrained or are matrices; or `source` itself."""
+    if not isinstance(source, Block):
+        return {"": source}
+    paths = {param: path for path, (_, param) in named_parameters(source).items()}
+    weights = {path: p for p, path in paths.items() if is_constrained(p) or len(p.shape or ()) > 1}
+    if not weights:
+        raise ValueError(f"{source.name} has no weight to draw")
+    return weights
+
+
 def _tall_matrices(weight: Any) -> np.ndarray:
     """A parameter's constrained matrices, or an array with one row per output, as ``(count, n, p)``."""
-    weight = getattr(weight, "weight", weight)
     if is_constrained(weight):
         values = np.stack([X.asnumpy() for X in weight.constraint.variables(weight.raw())])
         values = values[..., None] if values.ndim == 2 else values
@@ -86,8 +97,9 @@ def singular_values(weight: Any, ax: Axes | None = None, *, label: str | None = 
 
     Parameters
     ----------
-    weight : layer, Parameter or array
-        A constrained raw weight is seen in its layout, anything else with one row per output.
+    weight : block, Parameter or array
+        A constrained raw weight is seen in its layout, anything else with one row per output. A block
+        with several weights, such as an LSTM or a `Sequential`, gets a line for each, named by its path.
     ax : Axes, optional
     label : str, optional
 
@@ -100,9 +112,12 @@ def singular_values(weight: Any, ax: Axes | None = None, *, label: str | None = 
     >>> singular_values(np.diag([1.0, 3.0])).lines[0].get_ydata()
     array([3., 1.])
     """
-    values = np.sort(np.linalg.svd(_tall_matrices(weight), compute_uv=False).ravel())[::-1]
+    weights = _weights(weight)
+    spectra = [np.linalg.svd(_tall_matrices(each), compute_uv=False).ravel() for each in weights.values()]
     ax = _axes(ax)
-    ax.plot(np.arange(1, len(values) + 1), values, marker=".", label=label)
+    for path, values in zip(weights, spectra):
+        title = label if len(weights) == 1 else f"{label or ''} {path}".strip()
+        ax.plot(np.arange(1, len(values) + 1), np.sort(values)[::-1], marker=".", label=title)
     ax.update_datalim([(1, 0)])
     ax.autoscale_view()
     ax.set(xlabel="index", ylabel="singular value")
@@ -114,8 +129,8 @@ def gram(weight: Any, ax: Axes | None = None) -> Axes:
 
     Parameters
     ----------
-    weight : layer, Parameter or array
-        As in `singular_values`. The gates of a recurrent weight are drawn side by side.
+    weight : block, Parameter or array
+        As in `singular_values`, but a single weight. The gates of a recurrent weight are drawn side by side.
     ax : Axes, optional
 
     Returns
@@ -127,7 +142,10 @@ def gram(weight: Any, ax: Axes | None = None) -> Axes:
     >>> gram(np.ones((2, 5))).images[0].get_array().tolist()
     [[5.0, 5.0], [5.0, 5.0]]
     """
-    products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(weight)])
+    weights = _weights(weight)
+    if len(weights) > 1:
+        raise ValueError(f"gram draws one weight, but {weight.name} has {', '.join(weights)}: pass one of them")
+    products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(*weights.values())])
     limit = np.abs(products).max() or 1.0
     ax = _axes(ax)
     ax.locator_params("y", integer=True)

@@ -12,7 +12,7 @@ from mxnet.symbol import Symbol
 
 from .. import _checks
 from .._arrays import Tensor, as_float_array, as_kind, is_numpy_kind, legacy, operators
-from .base import Manifold
+from .base import Manifold, in_numpy, row_products
 
 # Under a root, this keeps the gradient finite at zero. A power of four, so that its own root is exact.
 TINY = 2.0**-100
@@ -22,17 +22,17 @@ def row_squares(X: Tensor) -> Tensor:
     return X.square().sum(axis=-1, keepdims=True)
 
 
-def shortened(step: NDArray, limit: Any) -> NDArray:
-    """Each row of `step`, cut to the length `limit`. A length that overflows gives NaN, not zero."""
-    lengths = row_squares(step).sqrt()
-    return step * (1 / mx.nd.maximum(lengths / limit, 1) + 0 * lengths)
-
-
 class HyperbolicSpace(Manifold):
-    """Each row is a point in the space of curvature ``-curvature``."""
+    """Each row is a point in the space of curvature ``-curvature``.
+
+    The optimizer works in an orthonormal frame at each point: it is given the gradient in that frame, and
+    its step is read in it. SGD is then Riemannian SGD, and every optimizer's step is a geodesic length.
+    """
 
     tall = False
     block_axes = 1
+    has_own_metric = True
+    one_rate_per_block = True
 
     def __init__(self, var_shape: Any, curvature: float = 1) -> None:
         super().__init__(var_shape)
@@ -43,10 +43,30 @@ class HyperbolicSpace(Manifold):
         """Each row as a point `p` of the unit Poincare ball, and ``1 / sqrt(1 - |p|^2)``."""
         raise NotImplementedError
 
+    def _move(self, points: np.ndarray, steps: np.ndarray, limit: float) -> None:
+        """Overwrite each row of `steps` with the end of its geodesic, which is cut to `limit` radii."""
+        raise NotImplementedError
+
+    def _lengths(self, steps: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
+        """The norm of each row of `steps`, never zero, and the radii that it may travel."""
+        norms = np.sqrt(row_products(steps, steps) + TINY)
+        if not np.isfinite(norms).all():  # The squares may have overflowed.
+            norms = np.hypot.reduce(steps, axis=1, keepdims=True, initial=TINY)
+        return norms, np.minimum(norms / self._radius, limit)
+
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
+        """Follow the geodesic that each row's step starts, for at most ``2 * fraction`` radii."""
+        points, steps = old.reshape(-1, old.shape[-1]), new.reshape(-1, old.shape[-1])
+        steps -= points
+        self._move(points, steps, 2 * fraction)
+        return steps.reshape(old.shape)
+
     def dist(self, x: Any, y: Any) -> Any:
         """The geodesic distance between points along the last axis, which it removes.
 
-        It is differentiable and hybridizable, and at ``x = y`` its gradient is zero.
+        It is differentiable and hybridizable, and at ``x = y`` its gradient is zero. A point that is not
+        inside a `PoincareBall` has no distance: the result is NaN, or infinite on the rim itself.
 
         Parameters
         ----------

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .._arrays import Tensor, operators
-from .._reads import Task
-from ._geodesic import TINY, HyperbolicSpace, row_squares, shortened
+from ._geodesic import HyperbolicSpace, row_squares
+from .base import in_numpy, row_products
 
 
 class Lorentz(HyperbolicSpace):
@@ -17,7 +16,7 @@ class Lorentz(HyperbolicSpace):
 
     `A` and `project` recompute ``x0`` from the other entries, which is exact at any distance. `C` is
     the relative error of ``x0``, since the equation itself has no correct digit far out in float32.
-    `ManifoldTrainer` reads the length of the optimizer's step as a geodesic distance.
+    A trainer takes Riemannian steps, along geodesics.
 
     Parameters
     ----------
@@ -55,24 +54,36 @@ class Lorentz(HyperbolicSpace):
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         return self.A(values)
 
-    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
-        """Cut the outward and the sideways part of each row's step to a geodesic ``2 * fraction`` radii.
+    def _heights(self, rows: np.ndarray) -> np.ndarray:
+        return np.sqrt(row_products(rows[:, 1:], rows[:, 1:]) + self._radius**2)
 
-        Each part is first read as a geodesic length. Far out, an outward unit of the coordinates is next to
-        no distance, and rows would stall at any learning rate that suits the sideways part.
-        """
-        (height, start), limit = self._lifted(old), 2 * fraction * self._radius
-        step = new.slice_axis(axis=-1, begin=1, end=None) - start
-        outward = start * ((start * step).sum(axis=-1, keepdims=True) / (row_squares(start) + TINY))
-        end = start + shortened(outward, limit) * (height / self._radius) + shortened(step - outward, limit)
-        return self.A(operators(old).concat(height, end, dim=-1))
+    def _stretch(self, points: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """The multiple of each point that, added to a vector of the frame, gives its coordinates after x0."""
+        overlaps = row_products(points[:, 1:], vectors[:, 1:])
+        return overlaps / (self._radius * (self._radius + self._heights(points)))
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        point = self.A(X)
-        (errors,) = yield [self.C(X) + 0 * point.slice_axis(axis=-1, begin=0, end=1)]
+    def riemannian_gradient(self, X: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        points, vectors = X.reshape(-1, X.shape[-1]), gradient.reshape(-1, X.shape[-1])
+        in_frame = points * self._stretch(points, vectors)
+        in_frame += vectors
+        in_frame[:, 0] = 0
+        return in_frame.reshape(X.shape)
+
+    def _move(self, points: np.ndarray, steps: np.ndarray, limit: float) -> None:
+        norms, radii = self._lengths(steps[:, 1:], limit)
+        steps *= self._radius * np.sinh(radii) / norms
+        steps += points * (np.cosh(radii) + self._stretch(points, steps))
+        steps[:, :1] = self._heights(steps)
+
+    @in_numpy
+    def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
+        rows = X.reshape(-1, X.shape[-1])
+        heights = self._heights(rows)
+        errors = np.abs(rows[:, :1] - heights)
         if not np.isfinite(errors).all():
             return None
-        return X if np.abs(errors).max() <= 4 * np.finfo(errors.dtype).eps else point
+        np.copyto(rows[:, :1], heights, where=errors > tolerance * np.minimum(heights, rows[:, :1]))
+        return rows.reshape(X.shape)
 
     def _in_unit_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         height, space = self._lifted(x)

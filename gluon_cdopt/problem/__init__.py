@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from scipy.optimize import OptimizeResult
 
 from .. import _checks
-from ..manifolds import Manifold
-from ._function import FlatFunction, flatten
-from ._result import report
-from ._solver import DEFAULT_OPTIONS, Solver
+from ..manifolds import GeneralizedStiefel, Manifold, SpecialOrthogonal, Stiefel, StiefelRange
+from ._function import PROBE, FlatFunction, flatten, length
+from ._options import checked_method, given_options
+from ._result import Ending, report
+from ._solver import Solver
 
 
 class Problem:
@@ -70,23 +73,31 @@ class Problem:
         x0: Any = None,
         method: str = "L-BFGS-B",
         *,
+        tol: float | None = None,
         callback: Callable[[Any], Any] | None = None,
-        **options: Any,
+        options: Mapping[str, Any] | None = None,
+        **keywords: Any,
     ) -> OptimizeResult:
         """Find a local minimum.
 
         Parameters
         ----------
         x0 : array or list of arrays, optional
-            The start, which is projected first. By default it is random and follows `mx.random.seed`.
+            The start, which is projected first. By default it is random and follows `mx.random.seed`,
+            and each square Stiefel matrix is tried with both signs of its determinant.
         method : str
             L-BFGS-B, CG, BFGS, Newton-CG, trust-ncg, trust-krylov, trust-constr or trust-exact.
+            BFGS and trust-exact take at most 5,000 unknowns.
+        tol : float, optional
+            The method's `gtol`, or for Newton-CG its `xtol`.
         callback : callable, optional
             Called after each iteration with the current point ``A(X)``, as NumPy arrays in the
             manifolds' shapes. It may raise `StopIteration` to end the solve.
-        **options
+        options : dict, optional
             SciPy's options for the method, such as `maxiter`; None means the default. Tolerances apply
             to the objective divided by the size of its gradient around the start.
+        **keywords
+            More options. SciPy's `bounds` and `constraints` are refused.
 
         Returns
         -------
@@ -95,13 +106,14 @@ class Problem:
             (``||C||_F``), `jac` (the gradient of ``objective(A(X))``) and `stationarity` (the relative
             size of the part of `jac` that no inequality blocks) are measured there. `history` lists the
             objective at each of the `nit` points that `callback` sees, and `beta` is the last value
-            used. `success` is false, and `message` says why, unless `x` is stationary.
+            used. `success` is false, and `message` says why, unless Newton's step from `x` has
+            nothing to gain.
         """
-        if str(method).lower() not in DEFAULT_OPTIONS:
-            raise ValueError(f"method must be one of {', '.join(DEFAULT_OPTIONS)}; got {method!r}")
         if not (callback is None or callable(callback)):
             raise TypeError(f"callback must be a function of X, got {callback!r}")
         function = FlatFunction(self._manifolds, self._is_list, self._objective, self._grad)
+        method = checked_method(method, function.size)
+        solver = Solver(function, method, given_options(method, tol, options, keywords), callback)
         if x0 is None:
             start = flatten(m.Init_point(dtype="float64").asnumpy() for m in self._manifolds)
         else:
@@ -119,6 +131,46 @@ class Problem:
             ) from error
         if not math.isfinite(value):
             raise ValueError("the objective or its gradient is not finite at the start; pass another x0")
-        solver = Solver(function, method.lower(), options, callback)
         best, ending = solver.solve(start, self._beta)
-        return report(function, best, ending, solver.beta, solver.history)
+        beta = solver.beta
+        changes = list(_reflections(function)) if x0 is None else []
+        if ending is Ending.STATIONARY and length(best.x - start) <= 1e-6 * length(start):
+            changes.append(_nudged)
+        for change in changes:
+            if ending in _FINAL:
+                break
+            other = function.each("project", change(start))
+            if not math.isfinite(function.evaluate(other)[0]):
+                continue
+            rival, its_ending = solver.solve(other, self._beta)
+            is_tie = math.isclose(rival.value, best.value, rel_tol=1e-9) and ending is Ending.STATIONARY
+            if rival.value < best.value and not is_tie:
+                start, best, ending, beta = other, rival, its_ending, solver.beta
+            elif its_ending in _FINAL:
+                ending = its_ending
+        return report(function, best, ending, beta, solver.history)
+
+
+_FINAL = (Ending.BUDGET, Ending.CALLBACK, Ending.UNBOUNDED)
+_Change = Callable[[np.ndarray], np.ndarray]
+
+
+def _reflections(function: FlatFunction) -> Iterator[_Change]:
+    """For each square orthogonal matrix, the change of a start that no path on the manifold can make."""
+    for manifold, own in function.parts(np.arange(function.size)):
+        is_orthogonal = isinstance(manifold, (Stiefel, GeneralizedStiefel, StiefelRange))
+        if is_orthogonal and own.shape[-1] == own.shape[-2] and not isinstance(manifold, SpecialOrthogonal):
+            for column in own[..., -1].reshape(-1, own.shape[-1]):
+                yield functools.partial(_negated, column)
+
+
+def _negated(places: np.ndarray, start: np.ndarray) -> np.ndarray:
+    other = start.copy()
+    other[places] *= -1
+    return other
+
+
+def _nudged(start: np.ndarray) -> np.ndarray:
+    """A start that is stationary may be a saddle or a maximum, which a solve from nearby leaves."""
+    noise = np.random.RandomState(0).standard_normal(start.size)
+    return start + PROBE * (length(start) or 1) / length(noise) * noise

@@ -40,6 +40,10 @@ class FlatFunction:
     objective: Callable[[Any], Any]
     grad: Callable[[Any], Any] | None
 
+    @property
+    def size(self) -> int:
+        return sum(math.prod(m.var_shape) for m in self.manifolds)
+
     def parts(self, x: np.ndarray) -> Iterator[tuple[Manifold, np.ndarray]]:
         ends = np.cumsum([math.prod(m.var_shape) for m in self.manifolds])[:-1]
         return ((m, part.reshape(m.var_shape)) for m, part in zip(self.manifolds, np.split(x, ends)))

@@ -15,7 +15,7 @@ from ._function import FlatFunction, length
 class Ending(enum.Enum):
     """Why a solve ended: its status and its message."""
 
-    STATIONARY = 0, "Converged to a stationary point."
+    STATIONARY = 0, "Converged: Newton's step has nothing left to gain."
     BUDGET = 1, "Ran out of iterations or evaluations. Raise maxiter or maxfun."
     STALLED = 2, "Stopped at a point that is not stationary. Tighten the tolerances, or check the gradient."
     UNBOUNDED = 3, "The point grew without bound. The objective may have no minimum on this set."

@@ -45,6 +45,12 @@ def test_bilinear_in_every_order_of_contraction(sizes, mode, tmp_path):
     assert_converts(net, lambda batch: [normal(batch, sizes[0]), normal(batch, sizes[1])], tmp_path)
 
 
+@pytest.mark.parametrize("n", [1050, 1031])
+def test_a_long_fourier_transform(n, tmp_path):
+    net = sequential(gc.HalfFourier(n))
+    assert_converts(net, lambda batch: [normal(batch, n) / n**0.5], tmp_path)
+
+
 def test_a_convolutional_network(mode, tmp_path):
     net = sequential(
         gc.ManifoldConv2D(6, 3, activation="relu", manifold_class=Stiefel),

@@ -1,5 +1,7 @@
 """The layers of the "Custom Layers" lesson."""
 
+import pickle
+
 from gluon_cdopt import CenteredLayer, HalfFourier, MyDense, TensorReduction
 from tests.nn.cases import half_fourier
 from tests.support import array, assert_close, normal, numpy, ready, sequential
@@ -41,6 +43,25 @@ def test_centering_along_axes_does_not_truncate(axis, kind, mode, hybrid):
 def test_half_fourier_of_a_lone_signal(n, mode, hybrid):
     signal = np.arange(n) ** 2
     assert_close(ready(HalfFourier(n), hybrid)(array(signal, "int32")), half_fourier(signal))
+
+
+@pytest.mark.parametrize("n", [1050, 1089, 1031, 2062], ids=["oblong", "square", "prime", "twice a prime"])
+def test_half_fourier_in_stages_and_its_gradient(n, mode, hybrid, dtype):
+    x, head = normal(2, 3, n, dtype=dtype), normal(2, 3, n // 2, 2, dtype=dtype)
+    x.attach_grad()
+    with mx.autograd.record():
+        result = ready(HalfFourier(n), hybrid)(x)
+    result.backward(head)
+    limit = 1e-5 if dtype == "float32" else 1e-12
+    assert_close(numpy(result) / n**0.5, half_fourier(numpy(x)) / n**0.5, limit)
+    assert_close(numpy(x.grad) / n**0.5, np.fft.ifft(numpy(head) @ [1, 1j], n).real * n**0.5, limit)
+
+
+@pytest.mark.parametrize("n", [44_100, 48_017])
+def test_a_second_of_audio_needs_a_few_megabytes(n):
+    layer, x = HalfFourier(n), normal(n)
+    assert len(pickle.dumps(layer)) < 8e6
+    assert_close(numpy(layer(x)) / n**0.5, half_fourier(numpy(x)) / n**0.5, 1e-5)
 
 
 def test_half_fourier_has_nothing_to_train_and_follows_cast():

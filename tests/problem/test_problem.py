@@ -3,7 +3,15 @@
 import pickle
 
 from gluon_cdopt import Problem
-from gluon_cdopt.manifolds import Euclidean, Sphere, Stiefel, Symmetric, SymplecticStiefel
+from gluon_cdopt.manifolds import (
+    Euclidean,
+    PositiveDefinite,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+    Symmetric,
+    SymplecticStiefel,
+)
 from tests.manifolds.cases import CASES, Ball, OrthonormalByC, over
 from tests.oracles import formulas
 from tests.support import ROOT, array, assert_close
@@ -192,6 +200,92 @@ def test_the_solver_backs_off_where_the_objective_is_undefined(functions, method
     assert_close(result.x, COVARIANCE, 1e-6)
 
 
+def likelihood(cls, condition, by_precision, largest=1.0):
+    """A Gaussian's, as a function of its covariance or of the inverse; and its optimum."""
+    basis = np.linalg.qr(np.random.RandomState(0).standard_normal((4, 4)))[0]
+    variances = largest * np.geomspace(1, 1 / condition, 4)
+    S = basis * variances @ basis.T
+
+    def objective(X):
+        log_det = 2 * np.log(np.diag(np.linalg.cholesky(X))).sum()
+        return np.vdot(S, X) - log_det if by_precision else log_det + np.trace(np.linalg.solve(X, S))
+
+    def grad(X):
+        inverse = np.linalg.inv(X)
+        return S - inverse if by_precision else inverse @ (X - S) @ inverse
+
+    return Problem(cls((4, 4)), objective, grad), 4 + np.log(variances).sum()
+
+
+@pytest.mark.parametrize("by_precision", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "condition", "largest", "method"),
+    [(PositiveDefinite, 1e5, 1, "L-BFGS-B"), (Symmetric, 1e7, 1e3, "L-BFGS-B"), (Symmetric, 1e5, 1, "BFGS")],
+)
+def test_an_ill_conditioned_likelihood_is_solved(cls, condition, largest, method, by_precision):
+    problem, optimum = likelihood(cls, condition, by_precision, largest)
+    result = problem.solve(np.eye(4), method)
+    assert result.success and result.fun == pytest.approx(optimum, abs=1e-7)
+
+
+@pytest.mark.parametrize("by_precision", [False, True])
+@pytest.mark.parametrize("maxiter", [20, 40, 60])
+def test_a_solve_that_is_cut_short_succeeds_only_at_the_answer(maxiter, by_precision):
+    problem, optimum = likelihood(Symmetric, 1e7, by_precision)
+    result = problem.solve(np.eye(4), maxiter=maxiter)
+    assert result.fun - optimum < 1e-7 if result.success else result.fun - optimum > 1e-10
+
+
+@pytest.mark.parametrize("offset", [0, 1e14])
+@pytest.mark.parametrize("power", [2, 4])
+@pytest.mark.parametrize("centre", [0, 3])
+def test_a_flat_minimum_or_a_large_constant_is_no_obstacle(centre, power, offset):
+    def objective(x):
+        return offset + np.sum((x - centre) ** power)
+
+    result = Problem(Euclidean(2), objective, lambda x: power * (x - centre) ** (power - 1)).solve([1, 2])
+    assert result.success and np.sum((result.x - centre) ** power) < 1e-8
+
+
+def test_a_start_at_a_saddle_is_left():
+    S = np.diag([1.0, 2, 3])
+    result = Problem(Sphere(3), lambda x: x @ S @ x, lambda x: 2 * S @ x).solve([0, 1, 0])
+    assert result.success and result.fun == pytest.approx(1)
+
+
+def nearest(manifold, target):
+    return Problem(manifold, lambda X: np.sum((X - target) ** 2), lambda X: 2 * (X - target))
+
+
+@pytest.mark.parametrize("signs", [[1], [-1], [1, -1], [-1, 1]], ids=str)
+def test_both_components_of_each_square_matrix_are_tried(signs):
+    mx.random.seed(0)
+    target = np.array([np.diag([1.0, 1, sign]) for sign in signs])
+    result = nearest(Stiefel(target.shape), target).solve()
+    assert result.success
+    assert_close(result.x, target, 1e-6)
+
+
+def test_a_given_start_and_a_rotation_keep_their_component():
+    target = np.diag([3.0, 2, -1])
+    for result in (
+        nearest(Stiefel((3, 3)), target).solve(np.eye(3)),
+        nearest(SpecialOrthogonal((3, 3)), target).solve(),
+    ):
+        assert_close(result.x, np.eye(3), 1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", METHODS)
+def test_tol_and_options_as_scipy_takes_them(method):
+    problem, optimum = pca(Stiefel((5, 2)))
+    start = np.eye(5, 2)
+    fine, rough = (problem.solve(start, method, tol=tol) for tol in (1e-6, 0.1))
+    assert fine.success and fine.fun == pytest.approx(optimum, rel=1e-9) and rough.nit < fine.nit
+    short = problem.solve(start, method, options={"maxiter": 2, "maxfun": 1000})
+    assert (short.status, short.nit) == (1, 2)
+
+
 @pytest.mark.parametrize("method", ["L-BFGS-B", "trust-constr"])
 def test_callback_and_history_follow_the_iterations(method):
     S, seen = np.diag([5.0, 4, 1, 0.5]), []
@@ -221,6 +315,13 @@ def test_a_problem_pickled_by_the_first_release_solves():
         (lambda: Problem(Sphere, sum), "Manifold instance"),
         (lambda: Problem(Sphere(2), sum, beta=-1), "beta"),
         (lambda: Problem(Sphere(2), sum).solve(method="Powell"), "method must be one of"),
+        (lambda: Problem(Sphere(2), sum).solve(bounds=[(0, 1)] * 2), "not take bounds"),
+        (lambda: Problem(Sphere(2), sum).solve(options={"constraints": []}), "not take constraints"),
+        (lambda: Problem(Sphere(2), sum).solve(options={"maxiter": 1}, maxiter=2), "twice"),
+        (lambda: Problem(Sphere(2), sum).solve(options=3), "must be a dict"),
+        (lambda: Problem(Sphere(2), sum).solve(tol=-1), "tol"),
+        (lambda: Problem(Sphere(20_000), sum).solve(method="trust-exact"), "has 20,000"),
+        (lambda: Problem(Sphere(20_000), sum).solve(method="BFGS"), "has 20,000"),
         (lambda: Problem(Sphere(2), sum).solve([1, 2, 3]), "x0 must have"),
         (lambda: Problem(Sphere(2), lambda x: x).solve(), "one number"),
         (lambda: Problem(Sphere(2), sum, lambda x: x[:1]).solve(), r"grad\(X\) must have"),

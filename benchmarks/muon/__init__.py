@@ -1,0 +1,1 @@
+"""Muon at its default rate, against Adam at its best."""

@@ -1,0 +1,5 @@
+"""The entry point of `make muon`."""
+
+from benchmarks.muon.run import main
+
+main()
