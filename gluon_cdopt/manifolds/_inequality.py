@@ -2,42 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import scipy.linalg
-from mxnet.ndarray import NDArray
 
-from .._arrays import Tensor, from_numpy, operators, stop_gradient
-from .._reads import Task
-from .base import Manifold
+from .._arrays import Tensor, operators, stop_gradient
+from .base import DegeneratePoint, Manifold, in_numpy
+
+# A step longer than this many times the point's norm would only cost its projection time and digits.
+LONGEST_PROJECTED_STEP = 10
 
 
-def project_outsiders(
-    manifold: Manifold,
-    X: NDArray,
-    tolerance: float,
-    contains: Callable[[np.ndarray], np.ndarray],
-    nearest: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> Task:
-    """A `restore` that projects each block which `contains` rejects. Both functions take a batch of blocks.
+class InequalitySet(Manifold):
+    """A set that is restored by projection. A subclass writes `_bring_inside`."""
 
-    It spends none of the tolerance, since a probability or an eigenvalue of -1e-4 has no logarithm.
-    `contains` must pass a rounded projection, or resuming would move the weight.
-    """
-    (values,) = yield [X]
-    largest = np.linalg.norm(values.reshape(manifold.members, -1).astype(np.float64), axis=1).max()
-    if not np.finfo(values.dtype).eps * largest <= tolerance:
-        return None
-    blocks = values.reshape(-1, *manifold.var_shape[-(manifold.block_axes or 0) :]).copy()
-    outside = ~contains(blocks)
-    if not outside.any():
+    tall = False
+    block_axes = 2
+    any_batch = True
+    has_inequalities = True
+
+    def _bring_inside(self, blocks: np.ndarray) -> None:
+        """Project, in place, each of a batch of finite blocks that is out by more than rounding."""
+        raise NotImplementedError
+
+    def _blocks(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, *self.var_shape[-self.block_axes :])
+
+    @in_numpy
+    def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
+        # It spends none of the tolerance, since a probability or an eigenvalue of -1e-4 has no logarithm.
+        largest = np.linalg.norm(X.reshape(self.members, -1), axis=1).max()
+        if not np.finfo(X.dtype).eps * largest <= tolerance:
+            return None
+        try:
+            self._bring_inside(self._blocks(X))
+        except DegeneratePoint:
+            return None
         return X
-    if nearest is None:
-        blocks[outside] = manifold.closed_form_projection(blocks[outside].astype(np.float64))
-    else:
-        blocks[outside] = nearest(blocks[outside])
-    return from_numpy(blocks.reshape(X.shape), ctx=X.context)
+
+
+class PositiveSet(InequalitySet):
+    """A convex set on whose boundary a logarithm is infinite, so that a step goes at most half way there."""
+
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
+        """Project onto the set as shrunk by half toward `old`, and only then cut the step to `fraction`.
+
+        A cut before the projection would be spent on the part of the step that the projection removes.
+        """
+        twice = 2 * super().cap_step(old, new, max(fraction, LONGEST_PROJECTED_STEP)) - old
+        if np.isfinite(twice).all():
+            self._bring_inside(self._blocks(twice))
+        return super().cap_step(old, (old + twice) / 2, fraction)
 
 
 def is_definite(matrices: np.ndarray) -> np.ndarray:

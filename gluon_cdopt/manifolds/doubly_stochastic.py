@@ -5,19 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
-from .._arrays import Tensor, operators
-from .._reads import Task
-from ._inequality import project_outsiders
-from ._matrix import joined, matrix_shape, transposed
-from .base import DegeneratePoint, Manifold
-from .simplex import holds_probabilities, shares
+from .._arrays import Tensor, operators, stop_gradient
+from ._matrix import joined, matrix_shape
+from .base import DegeneratePoint
+from .simplex import SUM_ERROR, Probabilities
 
 MAX_NEWTON_STEPS = 200
 
 
-class DoublyStochastic(Manifold):
+class DoublyStochastic(Probabilities):
     """Nonnegative square matrices whose rows and columns sum to one.
 
     `A` is the orthogonal projection onto the matrices with those sums. `C` holds the negative part,
@@ -35,34 +32,23 @@ class DoublyStochastic(Manifold):
     [[0.75, 0.25], [0.25, 0.75]]
     """
 
-    tall = False
-    block_axes = 2
-    any_batch = True
-    has_inequalities = True
-
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)
         matrix_shape(self, square=True)
 
     def A(self, X: Tensor) -> Tensor:
         for axis in (-1, -2):
-            X = operators(X).broadcast_sub(X, (X.sum(axis=axis, keepdims=True) - 1) / self.var_shape[-1])
+            # Spreading a rounding error would make zeros negative. Adding 23 rounds it away in any dtype.
+            excess = (X.sum(axis=axis, keepdims=True) + 23) - 24
+            excess = excess - stop_gradient(excess).clip(-2 * SUM_ERROR, 2 * SUM_ERROR)
+            X = operators(X).broadcast_sub(X, excess / self.var_shape[-1])
         return X
 
     def C(self, X: Tensor) -> Tensor:
         return joined(self, operators(X).relu(-X), X.sum(axis=-1) - 1, X.sum(axis=-2) - 1)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        return np.reshape([_nearest(block) for block in values.reshape(-1, *values.shape[-2:])], values.shape)
-
-    def start_from(self, drawn: NDArray) -> NDArray:
-        return self.project(shares(drawn))
-
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        def contains(blocks: np.ndarray) -> np.ndarray:
-            return (holds_probabilities(blocks) & holds_probabilities(transposed(blocks))).all(axis=1)
-
-        return project_outsiders(self, X, tolerance, contains)
+        return np.reshape([_nearest(block) for block in self._blocks(values)], values.shape)
 
 
 def _nearest(matrix: np.ndarray) -> np.ndarray:

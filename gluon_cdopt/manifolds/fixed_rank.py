@@ -6,18 +6,16 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .. import _checks
 from .._arrays import Tensor, legacy, operators
 from .._kernels import matmul, swap_last_axes
-from .._reads import Task
-from ._inequality import decomposable, project_outsiders
+from ._inequality import InequalitySet, decomposable
 from ._matrix import matrix_shape
-from .base import Manifold
+from .base import in_numpy
 
 
-class FixedRank(Manifold):
+class FixedRank(InequalitySet):
     """Matrices of rank at most `rank`. ``A(X) = X``, and `project` truncates the SVD.
 
     `C` holds the singular values, with zeros in place of the `rank` largest. The weight is stored
@@ -36,10 +34,7 @@ class FixedRank(Manifold):
     [[3.0, 0.0], [0.0, 0.0]]
     """
 
-    tall = False
-    block_axes = 2
-    any_batch = True
-    has_inequalities = True
+    is_spectral = True
 
     def __init__(self, var_shape: Any, rank: int) -> None:
         super().__init__(var_shape)
@@ -64,13 +59,12 @@ class FixedRank(Manifold):
         kept = slice(self.rank)
         return (left[..., kept] * singular_values[..., None, kept]) @ right[..., kept, :]
 
-    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
         return new  # A is valid at any distance.
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        return project_outsiders(self, X, tolerance, self._contains)
-
-    def _contains(self, blocks: np.ndarray) -> np.ndarray:
-        values = np.linalg.svd(blocks.astype(np.float64), compute_uv=False)
-        rounding = max(np.finfo(blocks.dtype).eps, 1e-14) * np.linalg.norm(values, axis=1)
-        return np.linalg.norm(values[:, self.rank :], axis=1) <= rounding
+    def _bring_inside(self, blocks: np.ndarray) -> None:
+        nearest = self.closed_form_projection(blocks.astype(np.float64))
+        rounding = max(np.finfo(blocks.dtype).eps, 1e-14) * np.linalg.norm(nearest, axis=(1, 2))
+        outside = np.linalg.norm(blocks - nearest, axis=(1, 2)) > rounding
+        blocks[outside] = nearest[outside]

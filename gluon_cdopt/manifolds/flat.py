@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .._arrays import Tensor, operators
 from .._kernels import swap_last_axes
-from .._reads import Task
-from .base import Manifold
+from .base import Manifold, in_numpy
 
 
 class _Subspace(Manifold):
@@ -19,7 +17,8 @@ class _Subspace(Manifold):
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
         return self.A(values)
 
-    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
         return new  # A is valid at any distance.
 
 
@@ -42,6 +41,10 @@ class Euclidean(_Subspace):
     def A(self, X: Tensor) -> Tensor:
         return X
 
+    @in_numpy
+    def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
+        return X if np.isfinite(X).all() else None
+
 
 class _SignedSymmetry(_Subspace):
     block_axes = 2
@@ -62,11 +65,15 @@ class _SignedSymmetry(_Subspace):
     def A(self, X: Tensor) -> Tensor:
         return (X + self._mirror(X)) / 2
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        (squares,) = yield [self.squared_violations(X)]
-        if not np.isfinite(squares).all():
+    @in_numpy
+    def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
+        members = X.reshape(self.members, -1)
+        nearest = (X + self._sign * X.swapaxes(-1, -2)).reshape(members.shape) / 2
+        if not np.isfinite(nearest).all():
             return None
-        return X if squares.max() <= tolerance**2 else self.A(X)
+        drifted = np.linalg.norm(members - nearest, axis=1) > tolerance * np.linalg.norm(members, axis=1)
+        members[drifted] = nearest[drifted]
+        return X
 
 
 class Symmetric(_SignedSymmetry):

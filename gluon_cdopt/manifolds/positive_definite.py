@@ -10,13 +10,11 @@ from mxnet.ndarray import NDArray
 from .. import _checks
 from .._arrays import Tensor, from_numpy, operators
 from .._kernels import matmul, swap_last_axes
-from .._reads import Task
-from ._inequality import decomposable, is_definite, project_outsiders
+from ._inequality import PositiveSet, decomposable, is_definite
 from ._matrix import joined, matrix_shape, transposed
-from .base import Manifold
 
 
-class PositiveDefinite(Manifold):
+class PositiveDefinite(PositiveSet):
     """Symmetric matrices with no eigenvalue below a floor. ``A(X) = (X + X') / 2``.
 
     `C` holds the entries of ``X - A(X)``, then how far each eigenvalue of ``A(X)`` is below the floor.
@@ -35,10 +33,7 @@ class PositiveDefinite(Manifold):
     [[3.0, 0.0], [0.0, 0.5]]
     """
 
-    tall = False
-    block_axes = 2
-    any_batch = True
-    has_inequalities = True
+    is_spectral = True
 
     def __init__(self, var_shape: Any, min_eigenvalue: float = 1e-6) -> None:
         super().__init__(var_shape)
@@ -58,22 +53,21 @@ class PositiveDefinite(Manifold):
         return self._nearest(values)
 
     def project(self, X: NDArray) -> NDArray:
-        point = super().project(X)
-        blocks = point.asnumpy().reshape(-1, *self.var_shape[-2:])
-        rounded_out = ~self._contains(blocks)
-        blocks[rounded_out] = self._nearest(blocks[rounded_out])
-        return from_numpy(blocks.reshape(X.shape), ctx=X.context)
+        point = super().project(X).asnumpy()
+        self._bring_inside(self._blocks(point))  # Rounding may have taken it under the floor.
+        return from_numpy(point, ctx=X.context)
 
     def start_from(self, drawn: NDArray) -> NDArray:
         values = self.A(drawn).asnumpy()
-        if not np.isfinite(values).all() or self._contains(values.reshape(-1, *values.shape[-2:])).all():
+        if not np.isfinite(values).all() or self._contains(self._blocks(values)).all():
             return self.project(drawn)
         eigenvalues, vectors = np.linalg.eigh(values)
         inside = (vectors * (np.abs(eigenvalues) + self.min_eigenvalue)[..., None, :]) @ transposed(vectors)
         return self.project(from_numpy(inside, drawn.dtype, drawn.context))
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        return project_outsiders(self, X, tolerance, self._contains, self._nearest)
+    def _bring_inside(self, blocks: np.ndarray) -> None:
+        if (outside := ~self._contains(blocks)).any():
+            blocks[outside] = self._nearest(blocks[outside])
 
     def _contains(self, blocks: np.ndarray) -> np.ndarray:
         shifted = blocks - self.min_eigenvalue * np.eye(self.var_shape[-1])

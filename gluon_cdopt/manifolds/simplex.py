@@ -6,21 +6,49 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._arrays import Tensor, operators
-from .._reads import Task
-from ._inequality import project_outsiders
-from .base import Manifold
+from ._inequality import PositiveSet
+from .base import in_numpy
+
+# Halving stops here, where a logarithm's gradient can still be squared in float32.
+SMALLEST_PROBABILITY = 1e-16
+# Sums are one if they are this near, in units of the dtype's precision or, in float64, absolutely.
+SUM_ROUNDINGS, SUM_ERROR = 4, 1e-12
+# Sums that are this near have only gathered rounding errors.
+SUM_DRIFT = 1e-5
 
 
-def nearest_probabilities(values: np.ndarray) -> np.ndarray:
-    """Lower each row until its positive part sums to one (Held, Wolfe and Crowder, 1974)."""
-    values = values - values.max(axis=-1, keepdims=True)
-    sums = np.cumsum(-np.sort(-values, axis=-1), axis=-1)
-    level = ((sums - 1) / np.arange(1, values.shape[-1] + 1)).max(axis=-1, keepdims=True)
-    point = np.maximum(values - level, 0)
-    return point / point.sum(axis=-1, keepdims=True)
+class Probabilities(PositiveSet):
+    """Nonnegative blocks that sum to one along each of their axes."""
+
+    def start_from(self, drawn: NDArray) -> NDArray:
+        sizes = drawn.abs() + 1e-30  # A row of zeros gets equal shares.
+        return self.project(sizes / sizes.sum(axis=-1, keepdims=True))
+
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
+        return np.maximum(super().cap_step(old, new, fraction), np.minimum(old, SMALLEST_PROBABILITY))
+
+    def _bring_inside(self, blocks: np.ndarray) -> None:
+        rounding = max(SUM_ROUNDINGS * np.finfo(blocks.dtype).eps, SUM_ERROR)
+        errors = self._errors(blocks)
+        # Scaling keeps the small probabilities, which a projection would set to zero.
+        if (drifted := (errors > rounding) & (errors <= SUM_DRIFT)).any():
+            for axis in range(1, blocks.ndim):
+                blocks[drifted] /= blocks[drifted].sum(axis=axis, keepdims=True, dtype=np.float64)
+            errors = self._errors(blocks)
+        if (outside := errors > rounding).any():
+            blocks[outside] = self.closed_form_projection(blocks[outside].astype(np.float64))
+
+    @staticmethod
+    def _errors(blocks: np.ndarray) -> np.ndarray:
+        """The worst error among each block's sums; infinity where it has a negative entry."""
+        axes = tuple(range(1, blocks.ndim))
+        sums = np.stack([blocks.sum(axis=axis, keepdims=True, dtype=np.float64).ravel() for axis in axes])
+        errors = np.abs(sums - 1).reshape(len(axes), len(blocks), -1).max(axis=(0, 2))
+        return np.where(blocks.min(axis=axes) < 0, np.inf, errors)
 
 
-class Simplex(Manifold):
+class Simplex(Probabilities):
     """Rows that are nonnegative and sum to one.
 
     `A` multiplies a row with sum `s` by ``2 / (1 + s^2)``, so zeros stay zeros. `C` holds each row's
@@ -37,10 +65,7 @@ class Simplex(Manifold):
     array([0.75, 0.25, 0.  ])
     """
 
-    tall = False
     block_axes = 1
-    any_batch = True
-    has_inequalities = True
 
     def A(self, X: Tensor) -> Tensor:
         # Dividing by the sum has a pole, into which a solver would run.
@@ -51,22 +76,9 @@ class Simplex(Manifold):
         return F.concat(F.relu(-X), X.sum(axis=-1, keepdims=True) - 1, dim=-1)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        return nearest_probabilities(values)
-
-    def start_from(self, drawn: NDArray) -> NDArray:
-        return self.project(shares(drawn))
-
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        return project_outsiders(self, X, tolerance, holds_probabilities)
-
-
-def holds_probabilities(values: np.ndarray) -> np.ndarray:
-    """Whether each row is nonnegative, and sums to one as nearly as rounding allows."""
-    error = np.abs(values.sum(axis=-1, dtype=np.float64) - 1)
-    return (values >= 0).all(axis=-1) & (error <= max(np.finfo(values.dtype).eps, 1e-12))
-
-
-def shares(drawn: NDArray) -> NDArray:
-    """Each row's absolute values over their sum; equal shares for a row of zeros."""
-    sizes = drawn.abs() + 1e-30
-    return sizes / sizes.sum(axis=-1, keepdims=True)
+        # Lower each row until its positive part sums to one (Held, Wolfe and Crowder, 1974).
+        values = values - values.max(axis=-1, keepdims=True)
+        sums = np.cumsum(-np.sort(-values, axis=-1), axis=-1)
+        level = ((sums - 1) / np.arange(1, values.shape[-1] + 1)).max(axis=-1, keepdims=True)
+        point = np.maximum(values - level, 0)
+        return point / point.sum(axis=-1, keepdims=True)

@@ -6,22 +6,17 @@ import math
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from .. import _checks
-from .._arrays import Tensor, from_numpy, operators
+from .._arrays import Tensor, operators
 from .._kernels import matmul
-from .._reads import Task
-from ._inequality import decomposable
+from ._inequality import InequalitySet, decomposable
 from ._matrix import matrix_shape, transposed
-from ._spectral_norm import clipped
-from .base import Manifold
-
-# Up to this many singular values, a decomposition costs less than the rest of a step.
-MAX_CHEAP_SIZE = 64
+from ._spectral_norm import clip
+from .base import in_numpy
 
 
-class SpectralBall(Manifold):
+class SpectralBall(InequalitySet):
     """Matrices with no singular value above `radius`. ``A(X) = X``, and `project` clips the SVD.
 
     `C` holds each singular value's excess, in ascending order.
@@ -38,10 +33,7 @@ class SpectralBall(Manifold):
     [[1.0, 0.0], [0.0, 0.5]]
     """
 
-    tall = False
-    block_axes = 2
-    any_batch = True
-    has_inequalities = True
+    is_spectral = True
 
     def __init__(self, var_shape: Any, radius: float = 1) -> None:
         super().__init__(var_shape)
@@ -63,26 +55,19 @@ class SpectralBall(Manifold):
         clipped = (left * np.minimum(singular_values, self.radius)[..., None, :]) @ right
         return np.where(singular_values[..., :1, None] > self.radius, clipped, values)
 
-    def cap_step(self, old: NDArray, new: NDArray, fraction: float) -> NDArray:
+    @in_numpy
+    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
         return new  # The set is convex and bounded, so a step of any length has a good projection.
 
-    def restore(self, X: NDArray, tolerance: float) -> Task:
-        (values,) = yield [X]
-        blocks = values.reshape(-1, *self.var_shape[-2:])
-        blocks, size = blocks if self._is_wide else transposed(blocks), min(self.var_shape[-2:])
-        rounding = 8 * float(np.finfo(values.dtype).eps) * self.radius
-        margin = min(tolerance, self.radius / 100)
-        limit = self.radius + margin / math.sqrt(size * len(blocks) / self.members) - rounding
-        # Clipping a large matrix a little inside the radius spares the next small steps a decomposition.
-        target = self.radius - (0.8 * margin if size > MAX_CHEAP_SIZE else 0)
-        if limit < target + rounding:
+    @in_numpy
+    def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
+        return self.retract(X, X, 0, tolerance)
+
+    def retract(self, old: np.ndarray, new: np.ndarray, fraction: float, tolerance: float) -> Any:
+        count = new.size / max(self.var_shape[-2:]) / self.members  # Singular values share the tolerance.
+        rounding = 8 * float(np.finfo(new.dtype).eps) * self.radius
+        limit = self.radius + min(tolerance, self.radius / 100) / math.sqrt(count) - rounding
+        if limit < self.radius + rounding:
             return None
-        point = X
-        for block in blocks:
-            with np.errstate(over="ignore", invalid="ignore"):
-                inside = clipped(block, limit, target)
-            if inside is None:
-                return None
-            if inside is not block:
-                block[:], point = inside, None
-        return from_numpy(values, ctx=X.context) if point is None else point
+        pairs = zip(*(self._blocks(X) if self._is_wide else transposed(self._blocks(X)) for X in (old, new)))
+        return new if all(clip(start, end, self.radius, limit) for start, end in pairs) else None
