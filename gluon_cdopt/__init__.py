@@ -29,8 +29,8 @@ from .nn.fourier import HalfFourier
 from .nn.modrelu import ModReLU
 from .nn.rnn import ManifoldGRU, ManifoldGRUCell, ManifoldLSTM, ManifoldLSTMCell, ManifoldRNN, ManifoldRNNCell
 from .problem import Problem
-from .trainer import ManifoldTrainer
 from .training.muon import Muon
+from .training.trainer import ManifoldTrainer
 
 __all__ = [
     "CenteredLayer",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -60,3 +61,17 @@ def editing(arrays: Sequence[NDArray], is_shared: bool = True) -> Iterator[list[
     for source, array in zip(sources, arrays):
         if source is not array:
             source.copyto(array)
+
+
+def sums_of_squares(arrays: Sequence[NDArray]) -> list[float]:
+    """Of each dense array, in float32 or wider. From a GPU, only the sums are fetched."""
+
+    def total(flat: Any, library: Any) -> Any:
+        wide = flat.astype("float32") if flat.dtype == np.float16 else flat
+        return library.dot(wide, wide)
+
+    with np.errstate(all="ignore"):
+        if all(map(is_on_host, arrays[:1])):
+            return [float(total(values.ravel(), np)) for values in on_host(arrays, is_shared=False)]
+    totals = [total(array.reshape((-1,)), mx.nd) if array.size else None for array in arrays]
+    return [0.0 if array is None else float(array.asscalar()) for array in totals]

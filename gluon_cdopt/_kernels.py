@@ -10,11 +10,10 @@ Every other function keeps the precision of its arguments, as a constraint's ari
 
 from __future__ import annotations
 
-import functools
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 
 import mxnet as mx
 import numpy as np
@@ -49,12 +48,6 @@ LONGEST_ACCURATE_VECTOR = 2**20
 LONGEST_ACCURATE_ROW = 2**18
 # Probing a weight's drift takes four thin products; up to here its Gram matrix costs no more.
 MAX_COLUMNS_WITHOUT_PROBES = 256
-# The trainer stacks small weights up to this many entries, which stay in the cache.
-MAX_STACK = 2**18
-# Up to this many entries, capping a step costs little more than finding out whether it needs a cap.
-MAX_BLIND_CAP = 2**15
-# Beyond this, page faults in a cap's intermediates cost more than working through the rows in pieces.
-MAX_ENTRIES_TO_CAP_WHOLE = 2**21
 # Entries of a bilinear form's intermediate that one input row may hold; wider layers work in pieces.
 MAX_INTERMEDIATE_PER_ROW = 8192
 # Sorting by convolutions pays for whole blocks of MKLDNN's layout, until their arithmetic outweighs it.
@@ -77,25 +70,6 @@ def _on_cpu(x: Tensor) -> bool:
 def _transposing_pays(uses: int) -> bool:
     # With AVX-512, MKLDNN is twice as fast as MXNet's OpenBLAS, and five times on Xeons newer than it.
     return HAS_AVX512 and not HAS_CUDA and uses >= MIN_USES_TO_TRANSPOSE
-
-
-def as_one_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Unless its arrays are large, run `function` as one operator: a graph traced for its keywords."""
-
-    @functools.lru_cache(maxsize=256)
-    def traced(count: int, **constants: Hashable) -> tuple[mx.nd.CachedOp, list[int]]:
-        graph = function(*(mx.sym.var(str(place)) for place in range(count)), **constants)
-        return mx.nd.CachedOp(graph), list(map(int, graph.list_inputs()))
-
-    @functools.wraps(function)
-    def run(*tensors: Tensor, **constants: Hashable) -> Tensor:
-        # A graph copies the inputs that it reshapes.
-        if all(isinstance(x, NDArray) and x.size <= MAX_STACK for x in tensors):
-            graph, places = traced(len(tensors), **constants)
-            return graph(*(tensors[place] for place in places))
-        return function(*tensors, **constants)
-
-    return run
 
 
 def _guarded(x: Tensor) -> Tensor:
@@ -202,12 +176,6 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
     return operators(a).dot(a.reshape((-1,)), b.reshape((-1,))).reshape((1, 1))
 
 
-@as_one_graph
-def products(a: Tensor, b: Tensor) -> Tensor:
-    """The three inner products of `a` and `b`, with shape ``(3, 1)``: ``a a``, ``a b`` and ``b b``."""
-    return operators(a).concat(inner(a, a), inner(a, b), inner(b, b), dim=0)
-
-
 def identity_like(square: Tensor, scale: float = 1.0) -> Tensor:
     """`scale` times the identity, with the shape, dtype and context of a batch of square matrices."""
     F = operators(square)
@@ -273,29 +241,6 @@ def add_to_rows(matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor:
     if _can_broadcast(matrix, shape):
         return F.broadcast_add(matrix, vector.reshape((1, -1)))
     return F.elemwise_add(matrix, linear(_ones_across(matrix, 1), vector.reshape((-1, 1)), shape[1]))
-
-
-def capped(old: NDArray, new: NDArray, *, length: int, fraction: float) -> NDArray:
-    """The end of the step from `old` to `new`, cut to `fraction` of the norm of each run of `length`."""
-    if old.size <= MAX_ENTRIES_TO_CAP_WHOLE or length > MAX_STACK or not _on_cpu(old):
-        return _capped_runs(old, new, length=length, fraction=fraction).reshape(old.shape)
-    before, after, rows = old.reshape((-1, length)), new.reshape((-1, length)), MAX_STACK // length
-    end = mx.nd.empty(before.shape, old.context, old.dtype)
-    for first in range(0, len(end), rows):
-        piece = slice(first, first + rows)
-        _capped_runs(before[piece], after[piece], length=length, fraction=fraction).copyto(end[piece])
-    return end.reshape(old.shape)
-
-
-@as_one_graph
-def _capped_runs(old: Tensor, new: Tensor, *, length: int, fraction: float) -> Tensor:
-    F, start = operators(old), old.reshape((-1, length))
-    step = F.elemwise_sub(new.reshape((-1, length)), start)
-    sizes, steps = squared_norms(start, length), squared_norms(step, length)
-    # A run at zero has no size to go by. A length that overflows must give NaN, not a step of zero.
-    nothing = steps * 0
-    kept = F.maximum(F.where(sizes, steps / (sizes * fraction**2), nothing), 1).rsqrt() + nothing
-    return F.elemwise_add(start, F.broadcast_mul(step, kept))
 
 
 def norm(x: NDArray) -> float:

@@ -45,7 +45,7 @@ class ManifoldParameter(Parameter):
 
     # Set by the modules above this one: how a block, and a trainer, are fitted to a constrained weight.
     adapt_block: ClassVar[Callable[[Block], None]]
-    adapt_trainer: ClassVar[Callable[[Trainer], None]] = staticmethod(lambda trainer: None)
+    adapt_trainer: ClassVar[Callable[[Trainer], None]]
 
     default_ctx: mx.Context | None = None
     # Those that an operator adds to its product with this weight.
@@ -442,9 +442,13 @@ def has_shape(param: Parameter) -> bool:
     return bool(param._shape) and min(param._shape) > 0
 
 
-def stored(param: Parameter) -> NDArray | None:
+def stored(param: Parameter) -> Any:
     """The first copy of any parameter's values as a legacy array, if it has values."""
     return None if param._data is None else legacy(param._data[0])
+
+
+def stored_gradient(param: Parameter, context: int) -> NDArray:
+    return legacy(param._grad[context])
 
 
 def is_constrained(param: Parameter) -> bool:

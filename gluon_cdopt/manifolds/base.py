@@ -282,7 +282,7 @@ class Manifold:
         dtype = _checks.float_dtype("dtype", dtype)
 
         def draw() -> Any:
-            scale = self._block_size**-0.5
+            scale = self.block_size**-0.5
             noise = mx.nd.random.normal(scale=scale, shape=self.var_shape, dtype=dtype, ctx=ctx)
             return _arrays.in_current_mode(self.start_from(noise))
 
@@ -340,7 +340,7 @@ class Manifold:
 
         An override is given legacy MXNet arrays of shape `var_shape`, unless it is marked `in_numpy`.
         """
-        start, step = old.reshape(-1, self._block_size), new.reshape(-1, self._block_size)
+        start, step = old.reshape(-1, self.block_size), new.reshape(-1, self.block_size)
         step -= start
         allowed, squares = fraction**2 * row_products(start, start), row_products(step, step)
         if not (squares <= allowed).all():
@@ -391,7 +391,8 @@ class Manifold:
         return self.restore(new, tolerance)
 
     @property
-    def _block_size(self) -> int:
+    def block_size(self) -> int:
+        """How many entries each block has."""
         return math.prod(self.var_shape[-self.block_axes :] if self.block_axes else self.var_shape)
 
     def _batch_of(self, members: int, shape: Shape) -> Manifold:

@@ -64,7 +64,7 @@ class Lorentz(HyperbolicSpace):
 
     def riemannian_gradient(self, X: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         points, vectors = X.reshape(-1, X.shape[-1]), gradient.reshape(-1, X.shape[-1])
-        in_frame = points * self._stretch(points, vectors)
+        in_frame = points * (self._stretch(points, vectors) + vectors[:, :1] / self._radius)
         in_frame += vectors
         in_frame[:, 0] = 0
         return in_frame.reshape(X.shape)

@@ -22,7 +22,7 @@ class UnitBlocks(Manifold):
 
     @property
     def _is_one_block(self) -> bool:
-        return self._block_size == math.prod(self.var_shape)
+        return self.block_size == math.prod(self.var_shape)
 
     def C(self, X: Tensor) -> Tensor:
         leading = self.var_shape[: -self.block_axes] if self.block_axes else ()
@@ -32,7 +32,7 @@ class UnitBlocks(Manifold):
         return self._scaled(X, self._factors(X))
 
     def _squares(self, X: Tensor) -> Tensor:
-        return (squared_norm if self._is_one_block else squared_norms)(X, self._block_size)
+        return (squared_norm if self._is_one_block else squared_norms)(X, self.block_size)
 
     def _factors(self, X: Tensor) -> Tensor:
         """What `A` multiplies each block by, with shape ``(blocks, 1)``."""
@@ -41,10 +41,10 @@ class UnitBlocks(Manifold):
     def _scaled(self, X: Tensor, factors: Tensor) -> Tensor:
         if self._is_one_block:
             return operators(X).dot(factors, X.reshape((1, -1))).reshape(self.var_shape)
-        return scale_rows(X, factors, self._block_size).reshape(self.var_shape)
+        return scale_rows(X, factors, self.block_size).reshape(self.var_shape)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        blocks = values.reshape(-1, self._block_size)
+        blocks = values.reshape(-1, self.block_size)
         largest = np.abs(blocks).max(axis=1, keepdims=True)
         if not largest.all():
             cause = "it is zero" if self._is_one_block else f"row {largest.argmin()} is zero"
@@ -63,10 +63,10 @@ class UnitBlocks(Manifold):
 
     @in_numpy
     def restore(self, X: Any, tolerance: float) -> Any:
-        blocks = X.reshape(-1, self._block_size)
+        blocks = X.reshape(-1, self.block_size)
         if 2 * np.finfo(X.dtype).eps * math.sqrt(len(blocks) / self.members) > tolerance:
             return super().restore(X, tolerance)  # Rounding matters, so it must be measured.
-        if self._block_size > _kernels.LONGEST_ACCURATE_VECTOR:
+        if self.block_size > _kernels.LONGEST_ACCURATE_VECTOR:
             squares = np.einsum("ij,ij->i", blocks, blocks, dtype=np.float64).reshape(self.members, -1)
         else:
             squares = row_products(blocks, blocks).reshape(self.members, -1)

@@ -15,13 +15,10 @@ from .._gluon.blocks import has_sparse_gradient
 from .._gluon.parameter import is_constrained
 from .._kernels import gram, times
 from ..constraint import Constraint
-from ..manifolds import DoublyStochastic, Lorentz, PoincareBall, Simplex
 
 DEFAULT_RATE = 0.02
 # Jordan et al. (2024): five passes of a s + b s^3 + c s^5 take each singular value s above 0.002 near 1.
 PASSES, QUINTIC = 5, (3.4445, -4.775, 2.0315)
-# Their rows are probabilities or points, not a linear map. Mixing them would move the optimum.
-SETS_OF_VECTORS = (Simplex, DoublyStochastic, Lorentz, PoincareBall)
 
 
 @mx.optimizer.Optimizer.register
@@ -125,8 +122,10 @@ class Muon(mx.optimizer.Optimizer):
             return False
         if constraint is None:
             return 1 < len(weight) < weight.size
-        sides = constraint.working_manifold.var_shape[-2:]
-        return len(sides) == 2 and min(sides) > 1 and not isinstance(constraint.manifold, SETS_OF_VECTORS)
+        manifold = constraint.working_manifold
+        # Rows that are probabilities or points are no linear map, and mixing them would move the optimum.
+        holds_points = manifold.one_rate_per_block and not manifold.is_spectral
+        return len(manifold.var_shape) >= 2 and min(manifold.var_shape[-2:]) > 1 and not holds_points
 
     def _direction(self, index: Any, grad: NDArray, average: NDArray, scaling: dict[str, float]) -> NDArray:
         # With these, the operator gives momentum * average + gradient, rescaled and clipped, in one pass.

@@ -4,7 +4,7 @@ import gluon_cdopt as gc
 from gluon_cdopt.manifolds import Oblique, Sphere, Stiefel
 from tests.oracles import effective_rows
 from tests.support import array, assert_close, nudge, numpy, ready, sequential
-from tests.trainer.support import OPTIMIZERS, TWO_CONTEXTS, violation
+from tests.training.support import OPTIMIZERS, TWO_CONTEXTS, violation
 
 import mxnet as mx
 import numpy as np

@@ -4,7 +4,7 @@ from gluon_cdopt import ManifoldConv1D, ManifoldDense, ManifoldLSTM, ManifoldTra
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, Sphere, Stiefel, Symmetric
 from tests.manifolds.cases import POSITIVE
 from tests.support import count_calls, normal, ready, sequential
-from tests.trainer.support import PROBED, TWO_CONTEXTS, backward
+from tests.training.support import PROBED, TWO_CONTEXTS, backward
 
 import mxnet as mx
 import pytest

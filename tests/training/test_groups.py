@@ -11,7 +11,7 @@ from tests.support import (
     sequential,
     snapshot,
 )
-from tests.trainer.support import train
+from tests.training.support import train
 
 import mxnet as mx
 import numpy as np

@@ -3,7 +3,7 @@
 from gluon_cdopt import ManifoldDense, ManifoldTrainer
 from gluon_cdopt.manifolds import Stiefel
 from tests.support import array, assert_close, assert_same_weights, numpy, ready, snapshot
-from tests.trainer.support import TWO_CONTEXTS, network, train
+from tests.training.support import TWO_CONTEXTS, network, train
 
 import mxnet as mx
 import pytest

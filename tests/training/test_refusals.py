@@ -12,7 +12,7 @@ from tests.support import (
     sequential,
     snapshot,
 )
-from tests.trainer.support import TWO_CONTEXTS, Holder, backward, descend, network, train, violation
+from tests.training.support import TWO_CONTEXTS, Holder, backward, descend, network, train, violation
 
 import mxnet as mx
 import numpy as np

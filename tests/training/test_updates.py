@@ -24,7 +24,7 @@ from tests.support import (
     ready,
     snapshot,
 )
-from tests.trainer.support import (
+from tests.training.support import (
     OPTIMIZERS,
     PROBED,
     TWO_CONTEXTS,
