@@ -29,8 +29,8 @@ FLOATS_PER_PAGE = 1024
 # In multiply-adds inside a matrix product: an elementwise pass over one entry, and starting an operator.
 ELEMENTWISE_COST = 40
 OPERATOR_COST = 250_000
-# Up to this many entries, starting more operators costs more than slow passes over the array.
-SMALL_ARRAY = 16384
+# Up to this many weights and outputs, a dense layer's operator beats any choice of library.
+MAX_ENTRIES_FOR_STOCK_DENSE = 2**14
 # Up to this many entries, two more passes over a matrix cost less than the five operators of an identity.
 MAX_ENTRIES_WITHOUT_IDENTITY = 2**14
 # Beyond this many entries of its factor, it pays to use that a Gram matrix is symmetric.
@@ -60,11 +60,6 @@ _guards = itertools.count()
 def cheapest(costs: Mapping[str, float]) -> str:
     """The name of the cheapest of several forms that give the same result."""
     return min(costs, key=costs.__getitem__)
-
-
-def _on_cpu(x: Tensor) -> bool:
-    # Gluon traces a graph under the context of its input.
-    return (x.context if isinstance(x, NDArray) else mx.current_context()).device_type != "gpu"
 
 
 def _transposing_pays(uses: int) -> bool:

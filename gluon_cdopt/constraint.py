@@ -229,7 +229,9 @@ class Constraint:
                 indices = np.array2string(np.flatnonzero(zero), threshold=10, separator=", ")
                 kind = "rows" if manifold.block_axes == 1 else "blocks"
                 whole = "a gate" if self.gates > 1 else "the whole weight"
-                redrawn.append(whole if zero.size == 1 else f"{zero.sum()} of its {zero.size} {kind}, {indices}")
+                redrawn.append(
+                    whole if zero.size == 1 else f"{zero.sum()} of its {zero.size} {kind}, {indices}"
+                )
         return self.weight(points), redrawn
 
     def settle(self, weight: NDArray) -> tuple[NDArray, float]:

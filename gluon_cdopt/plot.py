@@ -144,7 +144,9 @@ def gram(weight: Any, ax: Axes | None = None) -> Axes:
     """
     weights = _weights(weight)
     if len(weights) > 1:
-        raise ValueError(f"gram draws one weight, but {weight.name} has {', '.join(weights)}: pass one of them")
+        raise ValueError(
+            f"gram draws one weight, but {weight.name} has {', '.join(weights)}: pass one of them"
+        )
     products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(*weights.values())])
     limit = np.abs(products).max() or 1.0
     ax = _axes(ax)

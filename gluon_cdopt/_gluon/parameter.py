@@ -202,7 +202,9 @@ class ManifoldParameter(Parameter):
 
         return self.traced(apply, lambda weight: weight, weight)
 
-    def traced(self, function: Callable[..., Symbol], sketch: Callable[..., Symbol], weight: Symbol) -> Symbol:
+    def traced(
+        self, function: Callable[..., Symbol], sketch: Callable[..., Symbol], weight: Symbol
+    ) -> Symbol:
         """``function(constraint, weight)``, for which `sketch` stands in while the shape is not known."""
         trace = tracing.trace.get()
 
@@ -345,7 +347,9 @@ class ManifoldParameter(Parameter):
             if values is None:
                 try:
                     values, zeros = self._draw(init, default_init)
-                except InfeasibleWeightError:  # About one large square draw in a hundred is singular by chance.
+                except (
+                    InfeasibleWeightError
+                ):  # About one large square draw in a hundred is singular by chance.
                     values, zeros = self._draw(init, default_init)
             self._deferred_init: tuple[Any, ...] = ()
             self._init_impl(values, contexts)

@@ -55,7 +55,9 @@ def _places(saved: Listing, ours: Listing, fname: Any) -> dict[int, int]:
     """Our index for each saved one."""
     advice = "It is from another network, and nothing was loaded"
     if len(saved) != len(ours):
-        raise ValueError(f"{fname} is for {len(saved)} parameters, and this trainer has {len(ours)}. {advice}")
+        raise ValueError(
+            f"{fname} is for {len(saved)} parameters, and this trainer has {len(ours)}. {advice}"
+        )
     orders = [list(range(len(ours)))] * 2
     stems = [sorted(re.sub(r"\d+", "", name) for name, _ in listing) for listing in (saved, ours)]
     if stems[0] == stems[1]:  # Gluon sorts by name, which puts dense10 before dense9.
@@ -64,7 +66,9 @@ def _places(saved: Listing, ours: Listing, fname: Any) -> dict[int, int]:
         (old_name, old_shape), (name, shape) = saved[old], ours[new]
         sizes_differ = any(a != b and min(a, b) > 0 for a, b in zip(old_shape, shape))
         if sizes_differ or (old_shape and shape and len(old_shape) != len(shape)):
-            raise ValueError(f"{fname} has shape {old_shape} for {old_name}, but {name} has {shape}. {advice}")
+            raise ValueError(
+                f"{fname} has shape {old_shape} for {old_name}, but {name} has {shape}. {advice}"
+            )
     return dict(zip(*orders))
 
 

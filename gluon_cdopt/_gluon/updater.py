@@ -121,7 +121,10 @@ class StackingUpdater(optimizers.Updater):
         if where is None:
             del self.states[index], self.states_synced[index]
             self._stacked_states, self.optimizer._has_restarted_counts = {}, True
-            for counts in self.optimizer._index_update_count, *self.optimizer._all_index_update_counts.values():
+            for counts in (
+                self.optimizer._index_update_count,
+                *self.optimizer._all_index_update_counts.values(),
+            ):
                 counts.pop(index, None)
             return
         arrays = list(arrays_in(self.state_of(param)))

@@ -80,7 +80,11 @@ class Upkeep:
 
     def before_recording(self, param: Any, is_first_read: bool) -> None:
         trains = self.as_loaded is not None and param.grad_req != "null" and mx.autograd.is_training()
-        if self.is_suspect or trains or (self.is_exposed and is_first_read and not self._is_vouched_for(param)):
+        if (
+            self.is_suspect
+            or trains
+            or (self.is_exposed and is_first_read and not self._is_vouched_for(param))
+        ):
             self._check(param, trains)
         self.is_recorded = self.is_exposed
 

@@ -111,7 +111,9 @@ def require_sound_A(manifold: Manifold, dtype: Any) -> None:
         # In many dimensions, a random direction hardly leaves the manifold.
         direction = sum(part / (np.linalg.norm(part) or 1) for part in (direction, start - X, X))
         steps = [(share * rounding ** (1 / 3) * size * direction).astype(dtype) for share in (1, 0.1, 10)]
-        faults = [fault for fault, test in _FIRST_ORDER.items() if not any(test(manifold, X, h) for h in steps)]
+        faults = [
+            fault for fault, test in _FIRST_ORDER.items() if not any(test(manifold, X, h) for h in steps)
+        ]
     if faults:
         raise ValueError(
             f"the A of {manifold!r} is wrong, and training would end in the wrong place: {'; '.join(faults)}. "

@@ -11,7 +11,7 @@ from .. import _checks
 from .._arrays import Tensor, legacy, operators
 from .._kernels import matmul, swap_last_axes
 from ._inequality import InequalitySet, decomposable
-from ._matrix import matrix_shape
+from ._matrix import RANK_THRESHOLD, matrix_shape, transposed
 from .base import in_numpy
 
 
@@ -34,7 +34,8 @@ class FixedRank(InequalitySet):
     [[3.0, 0.0], [0.0, 0.0]]
     """
 
-    is_spectral = True
+    # Along the set, its gradient vanishes at an optimum, so any optimizer may scale it.
+    has_own_metric, one_rate_per_block = True, False
 
     def __init__(self, var_shape: Any, rank: int) -> None:
         super().__init__(var_shape)
@@ -58,6 +59,20 @@ class FixedRank(InequalitySet):
         left, singular_values, right = np.linalg.svd(values, full_matrices=False)
         kept = slice(self.rank)
         return (left[..., kept] * singular_values[..., None, kept]) @ right[..., kept, :]
+
+    def riemannian_gradient(self, X: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        # A few mixtures of its columns span a matrix of low rank, for much less than its SVD.
+        mixtures = np.random.RandomState(0).standard_normal((X.shape[-1], self.rank + 4)).astype(X.dtype)
+        left, values, _ = np.linalg.svd(X @ mixtures, full_matrices=False)
+        left = left[..., : self.rank]
+        right = np.linalg.qr(transposed(X) @ left)[0]
+        across = gradient - left @ (transposed(left) @ gradient)
+        across -= across @ right @ transposed(right)
+        # From a matrix of lower rank, the set goes on in every direction.
+        return (
+            gradient
+            - across * (values[..., self.rank - 1] > RANK_THRESHOLD * values[..., 0])[..., None, None]
+        )
 
     @in_numpy
     def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:

@@ -13,7 +13,7 @@ from .._gluon import blocks
 from .._gluon.parameter import Unmapped, folds
 from .._gluon.stand_ins import folded, folds_in
 from .._gluon.tracing import needs_shapes
-from .._kernels import SMALL_ARRAY, add_to_rows, trained_linear
+from .._kernels import MAX_ENTRIES_FOR_STOCK_DENSE, add_to_rows, trained_linear
 from ._base import FeedforwardTwin, StockTwin
 from ._folding import effective, fold
 from ._inputs import check_input, count_rows, restore_leading_axes
@@ -29,7 +29,7 @@ def _dense(
         raise ValueError(f"{layer.name} has in_units={width}, but its input has shape {inputs.shape}")
     rows = count_rows(inputs, width)
     mapping = fold(weight, rows, axis=0)
-    if mapping is None and max(rows, width) * units <= SMALL_ARRAY:
+    if mapping is None and max(rows, width) * units <= MAX_ENTRIES_FOR_STOCK_DENSE:
         return stock(layer, F, x, in_current_mode(effective(weight)), bias)
     samples = inputs if flatten else inputs.reshape((-1, width))
     y = trained_linear(samples, weight.raw if mapping else effective(weight), (units, width), flatten)

@@ -109,7 +109,9 @@ class HalfFourier(ChecksInputs):
             roots = _roots(n // 2, n, n)
             self._basis = Constant(np.stack([roots.real, roots.imag], axis=1).reshape(-1, n), "fourier")
         else:
-            self._in_stages = _CooleyTukey(factor, n // factor) if n // factor <= MAX_DIRECT else _Bluestein(n)
+            self._in_stages = (
+                _CooleyTukey(factor, n // factor) if n // factor <= MAX_DIRECT else _Bluestein(n)
+            )
 
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:

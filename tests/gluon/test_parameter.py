@@ -103,7 +103,10 @@ def test_a_frozen_weight_leaves_its_bias_a_gradient(kind, cls, mode, hybrid):
     layer, x = {
         "twin": lambda: (gc.ManifoldDense(4, in_units=4, manifold_class=cls), normal(3, 4)),
         "stock": lambda: (nn.Dense(4, in_units=4), normal(3, 4)),
-        "convolution": lambda: (gc.ManifoldConv2D(4, 2, in_channels=2, manifold_class=cls), normal(3, 2, 2, 2)),
+        "convolution": lambda: (
+            gc.ManifoldConv2D(4, 2, in_channels=2, manifold_class=cls),
+            normal(3, 2, 2, 2),
+        ),
         "cell": lambda: (gc.ManifoldRNNCell(4, input_size=4, manifold_class=cls), normal(3, 4)),
     }[kind]()
     if kind == "stock":

@@ -302,7 +302,9 @@ def test_what_is_saved_after_a_write_is_on_the_manifold(tmp_path):
 
 
 def test_a_deep_checkpoint_serves_in_stock_layers(tmp_path):
-    net = ready(sequential(*[gc.ManifoldDense(8, in_units=8, manifold_class=Stiefel) for _ in range(20)]), True)
+    net = ready(
+        sequential(*[gc.ManifoldDense(8, in_units=8, manifold_class=Stiefel) for _ in range(20)]), True
+    )
     trainer, x, y = mx.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01}), *normal(2, 16, 8)
     for _ in range(30):
         with mx.autograd.record():

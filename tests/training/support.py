@@ -1,6 +1,7 @@
 """Small networks and loops for the trainer's tests."""
 
 from gluon_cdopt import ManifoldDense, constrain, transfers
+from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
 from gluon_cdopt.manifolds import Stiefel
 from tests.oracles import effective_rows, formulas
 from tests.support import array, numpy, ready, sequential
@@ -12,7 +13,7 @@ from mxnet.gluon import nn
 OPTIMIZERS = sorted(set(mx.optimizer.Optimizer.opt_registry) - {"test", "groupadagrad"})
 TWO_CONTEXTS = [mx.cpu(0), mx.cpu(1)]
 # A Stiefel matrix with this many columns has its drift estimated, not computed.
-PROBED = 130
+PROBED = MAX_COLUMNS_WITHOUT_PROBES + 2
 
 
 class Holder(nn.Block):
@@ -26,10 +27,13 @@ class Holder(nn.Block):
         return self.weight.data() * direction
 
 
-def network(ctx=None, cls=Stiefel):
+def network(ctx=None, cls=Stiefel, **keywords):
     mx.random.seed(1)
     return ready(
-        sequential(ManifoldDense(4, "tanh", in_units=6, manifold_class=cls), nn.Dense(2, in_units=4)), ctx=ctx
+        sequential(
+            ManifoldDense(4, "tanh", in_units=6, manifold_class=cls, **keywords), nn.Dense(2, in_units=4)
+        ),
+        ctx=ctx,
     )
 
 

@@ -1,8 +1,8 @@
-"""Small weights that are mapped, and stepped, as one stack behave as they do one by one."""
+"""Small weights that are stepped as one stack behave as they do one by one."""
 
 import gluon_cdopt as gc
 from gluon_cdopt import manifolds
-from gluon_cdopt._gluon import stacks
+from gluon_cdopt.training import group
 from tests.support import (
     assert_close,
     assert_same_weights,
@@ -16,16 +16,6 @@ from tests.training.support import train
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet.gluon import nn
-
-
-class Reader(nn.HybridBlock):
-    def __init__(self, shape):
-        super().__init__()
-        self.a, self.b, self.c = (self.params.get(name, shape=shape) for name in "abc")
-
-    def hybrid_forward(self, F, x, a, b, c):
-        return [F.broadcast_mul(weight, x) for weight in (a, b, c)]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "nag", "adam", "rmsprop", "adadelta", "nadam", "lamb"])
@@ -33,7 +23,7 @@ class Reader(nn.HybridBlock):
 def test_a_stack_trains_and_resumes_as_its_members_do_alone(optimizer, rate, monkeypatch, tmp_path):
     def run():
         mx.random.seed(0)
-        layers = (gc.ManifoldDense(6, "tanh", in_units=6, manifold_class=manifolds.Stiefel) for _ in range(3))
+        layers = (gc.ManifoldDense(6, "tanh", in_units=6, manifold_class=manifolds.Stiefel) for _ in range(5))
         net = ready(sequential(*layers))
         options = {"learning_rate": rate, "wd": 0.01, **({"momentum": 0.9} if optimizer == "sgd" else {})}
         for is_resumed in False, True:
@@ -47,7 +37,7 @@ def test_a_stack_trains_and_resumes_as_its_members_do_alone(optimizer, rate, mon
         return snapshot(net)
 
     together = run()
-    monkeypatch.setattr(stacks, "SMALL_ARRAY", 0)
+    monkeypatch.setattr(group, "MAX_ENTRIES_TO_STACK", 0)
     assert_same_weights(together, run(), 1e-3 if rate == 1 else 1e-5)
 
 

@@ -53,6 +53,20 @@ def test_a_huge_gradient_whose_square_is_finite_moves_the_weight(dtype, size):
     assert np.linalg.norm(numpy(block.weight) - before) == pytest.approx(0.05 * np.sqrt(3), rel=0.02)
 
 
+@pytest.mark.parametrize("options", [{}, {"clip_gradient": -1}])
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 6e4), ("float32", 1e30)])
+def test_a_gradient_that_would_overflow_adams_state_is_refused(dtype, size, options):
+    block = Holder(Stiefel, (6, 3), {})
+    block.free = block.params.get("free", shape=(2,), dtype=dtype, init="ones")
+    block.free.initialize()
+    trainer = mx.gluon.Trainer(block.collect_params(), "adam", options)
+    with mx.autograd.record():
+        losses = [block(1), block.free.data() * size]
+    mx.autograd.backward(losses)
+    with pytest.raises(FloatingPointError, match=f"{block.free.name}.*{dtype}"):
+        trainer.step(1)
+
+
 def test_a_step_whose_square_overflows_is_taken_or_refused():
     block = Holder(Stiefel, (6, 3), {})
     before, direction = numpy(block.weight), normal(6, 3) * 1e15
@@ -234,7 +248,7 @@ def test_an_exception_in_the_optimizer_leaves_the_weights_feasible(error, contex
 
 def test_an_interrupt_at_any_wait_leaves_the_weights_feasible(monkeypatch):
     """A stop button takes effect when Python next runs, which is mostly after waiting for the engine."""
-    read, remaining = mx.nd.NDArray.asnumpy, [-1]
+    read, remaining = mx.nd.NDArray.wait_to_read, [-1]
 
     def interruptible(self):
         remaining[0] -= 1
@@ -242,7 +256,7 @@ def test_an_interrupt_at_any_wait_leaves_the_weights_feasible(monkeypatch):
             raise KeyboardInterrupt
         return read(self)
 
-    monkeypatch.setattr(mx.nd.NDArray, "asnumpy", interruptible)
+    monkeypatch.setattr(mx.nd.NDArray, "wait_to_read", interruptible)
     net, classes = three_layers()
     trainer = ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 1e4})
     train(net, trainer, 1)

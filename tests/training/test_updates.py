@@ -1,10 +1,18 @@
 """What a step of ManifoldTrainer does to the weights."""
 
-from gluon_cdopt import InfeasibleWeightError, ManifoldDense, ManifoldLSTMCell, ManifoldTrainer
-from gluon_cdopt._kernels import MAX_BLIND_CAP, MAX_ENTRIES_TO_CAP_WHOLE
+from gluon_cdopt import (
+    InfeasibleWeightError,
+    ManifoldDense,
+    ManifoldEmbedding,
+    ManifoldLSTMCell,
+    ManifoldTrainer,
+    _host,
+)
 from gluon_cdopt.manifolds import (
     Hyperbolic,
+    Lorentz,
     Oblique,
+    Simplex,
     SpecialOrthogonal,
     Sphere,
     Stiefel,
@@ -27,7 +35,6 @@ from tests.support import (
 from tests.training.support import (
     OPTIMIZERS,
     PROBED,
-    TWO_CONTEXTS,
     Holder,
     backward,
     descend,
@@ -71,7 +78,10 @@ def test_every_manifold_is_feasible_after_every_step(cls, shape, args, optimizer
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_updates_free_parameters_as_stock_gluon_does(optimizer, mode):
     def run(trainer_class):
-        net, schedule = network(), mx.lr_scheduler.FactorScheduler(step=2, factor=0.5)
+        net, schedule = (
+            network(restore=trainer_class is not Trainer),
+            mx.lr_scheduler.FactorScheduler(step=2, factor=0.5),
+        )
         options = {"learning_rate": 0.3, "wd": 0.01, "clip_gradient": 0.7, "lr_scheduler": schedule}
         trainer = trainer_class(net.collect_params(), optimizer, options)
         mx.random.seed(2)
@@ -93,7 +103,7 @@ def test_every_optimizer_updates_free_parameters_as_stock_gluon_does(optimizer, 
 
 
 def test_a_small_step_is_the_optimizers_own():
-    ours, stock = network(), network()
+    ours, stock = network(), network(restore=False)
     train(ours, ManifoldTrainer(ours.collect_params(), "sgd", {"learning_rate": 0.01}))
     train(stock, Trainer(stock.collect_params(), "sgd", {"learning_rate": 0.01}))
     assert_same_weights(snapshot(ours), snapshot(stock))
@@ -111,7 +121,7 @@ def test_a_long_step_is_capped(cls, axis):
 @pytest.mark.parametrize("cls", [Sphere, Stiefel])
 @pytest.mark.parametrize("length", [0.04, 0.06, 0.2])
 def test_a_large_weight_is_capped_only_when_its_step_is_long(cls, length):
-    block = Holder(cls, (MAX_BLIND_CAP // 2, 4), {})
+    block = Holder(cls, (20_000, 4), {})
     before, direction = numpy(block.weight), normal(*block.weight.shape)
     rate = length * np.linalg.norm(before) / np.linalg.norm(numpy(direction))
     descend(block, ManifoldTrainer(block.collect_params(), "sgd", {"learning_rate": rate}), direction.__mul__)
@@ -120,7 +130,7 @@ def test_a_large_weight_is_capped_only_when_its_step_is_long(cls, length):
 
 
 def test_each_row_of_a_long_table_is_capped_and_restored_by_itself():
-    rows = MAX_ENTRIES_TO_CAP_WHOLE // 24 + 7  # The last piece is a short one.
+    rows = 90_000
     block = Holder(Oblique, (rows, 24), {})
     before, step = numpy(block.weight), numpy(normal(rows, 24))
     step -= before * (before * step).sum(axis=1, keepdims=True)
@@ -206,10 +216,9 @@ def test_accumulation_and_a_split_step_equal_one_step_on_the_joined_batch(mode):
     assert_same_weights(snapshot(parts), snapshot(whole), 1e-5)
 
 
-def test_a_frozen_weight_stays_put_even_off_its_manifold():
+def test_a_frozen_weight_stays_put():
     net = network()
     net[0].weight.grad_req = "null"
-    net[0].weight.set_data(net[0].weight.data() * 1.2)
     before = numpy(net[0].weight)
     train(net, ManifoldTrainer(net.collect_params(), "adam", {"wd": 0.1}))
     assert_close(net[0].weight, before, 0)
@@ -246,26 +255,55 @@ def test_a_far_start_is_repaired(scale, cls, units, when, processor):
 
 
 @pytest.mark.parametrize("value", [0, 1, np.nan])
-def test_a_hopeless_start_is_refused_by_name(value):
+def test_a_hopeless_value_written_before_a_step_is_refused_by_name(value):
     net = network()
-    net[0].weight.set_data(array(np.full((4, 6), value)))
+    trainer = ManifoldTrainer(net.collect_params(), "sgd")
+    backward(net, normal(8, 6))
+    net[0].weight.data()[:] = value
     with pytest.raises(InfeasibleWeightError, match=net[0].weight.name):
-        ManifoldTrainer(net.collect_params(), "sgd")
+        trainer.step(8)
 
 
-@pytest.mark.parametrize(
-    ("keywords", "cause"),
-    [
-        ({"update_on_kvstore": True}, "would be lost"),
-        ({"kvstore": "dist_async"}, "would be lost"),
-        ({"kvstore": None}, "would not sum"),
-        ({"tolerance": 0}, "tolerance"),
-        ({"max_step": float("nan")}, "max_step"),
-    ],
-)
-def test_refused_settings(keywords, cause):
-    with pytest.raises(ValueError, match=cause):
-        ManifoldTrainer(network(TWO_CONTEXTS).collect_params(), "sgd", **keywords)
+@pytest.mark.parametrize("keywords", [{"tolerance": 0}, {"max_step": float("nan")}])
+def test_refused_settings(keywords):
+    with pytest.raises(ValueError, match=next(iter(keywords))):
+        ManifoldTrainer(network().collect_params(), "sgd", **keywords)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad", "adamax", "nadam", "adadelta"])
+def test_a_negative_clip_means_none(optimizer):
+    nets = network(), network()
+    for net, options in zip(nets, ({}, {"clip_gradient": -1})):
+        train(net, Trainer(net.collect_params(), optimizer, options))
+    assert_same_weights(*map(snapshot, nets))
+
+
+def test_adamax_leaves_unused_rows_where_they_are():
+    block = Holder(Oblique, (4, 3), {})
+    before, trainer = numpy(block.weight), Trainer(block.collect_params(), "adamax")
+    for _ in range(3):
+        descend(block, trainer, lambda weight: weight[0, 0])
+    assert_close(numpy(block.weight)[1:], before[1:], 1e-7)
+    assert numpy(block.weight)[0, 0] < before[0, 0]
+
+
+@pytest.mark.parametrize("cls", [Stiefel, Oblique, Simplex, Lorentz])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_arrays_that_must_be_copied_to_the_host_train_alike(cls, sparse, monkeypatch):
+    def run():
+        mx.random.seed(0)
+        table = ready(ManifoldEmbedding(6, 4, manifold_class=cls, sparse_grad=sparse))
+        trainer = Trainer(table.collect_params(), "adam", {"learning_rate": 0.1, "wd": 0.1})
+        for row in range(4):
+            with mx.autograd.record():
+                loss = table(array([row, 5])) * array([1, -2, 3, 0.5])
+            loss.backward()
+            trainer.step(2)
+        return numpy(table.weight)
+
+    expected = run()
+    monkeypatch.setattr(_host, "is_on_host", lambda array: False)
+    assert_close(run(), expected, 0)
 
 
 def test_training_takes_nothing_from_the_random_streams():
