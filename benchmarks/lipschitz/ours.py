@@ -1,49 +1,62 @@
-"""Our side of the certified classifier, and the same network built from stock layers."""
+"""Our side of the certified classifier, and the same network with stock weights."""
 
 from __future__ import annotations
 
 import gluon_cdopt as gc
 from benchmarks.lipschitz import task
-from gluon_cdopt.lipschitz import GroupSort, MarginLoss, OrthogonalConv2D, lipschitz_bound
-from gluon_cdopt.manifolds import Stiefel
+from gluon_cdopt import lipschitz
+from gluon_cdopt.manifolds import Oblique, Stiefel
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import nn
 
-
-def _stiefel_dense(units: int) -> nn.Dense:
-    return gc.ManifoldDense(units, manifold_class=Stiefel)
-
-
+# A convolution, and the manifolds of the hidden dense layers and of the last.
 LAYERS = {
-    "gluon_cdopt": (OrthogonalConv2D, _stiefel_dense, GroupSort, gc.ManifoldTrainer),
-    "unconstrained": (nn.Conv2D, nn.Dense, GroupSort, mx.gluon.Trainer),
-    "unconstrained, ReLU": (nn.Conv2D, nn.Dense, lambda: nn.Activation("relu"), mx.gluon.Trainer),
+    "gluon_cdopt": (lipschitz.OrthogonalConv2D, Stiefel, Stiefel),
+    "gluon_cdopt, unit rows": (lipschitz.OrthogonalConv2D, Stiefel, Oblique),
+    "unconstrained": (nn.Conv2D, None, None),
 }
 
 
-def learner(contestant: str, seed: int) -> task.Learner:
+def _dense(units: int, manifold_class: type | None) -> nn.Dense:
+    return gc.ManifoldDense(units, manifold_class=manifold_class) if manifold_class else nn.Dense(units)
+
+
+def _network(contestant: str, layers: tuple[task.Layer, ...]) -> nn.HybridSequential:
+    convolution, hidden, last = LAYERS[contestant]
+    net = nn.HybridSequential()
+    for layer in layers:
+        block, sizes = nn.HybridSequential(), (layer.outputs, layer.kernel, layer.stride, layer.padding)
+        block.add(convolution(*sizes) if layer.kernel else _dense(layer.outputs, hidden))
+        if layer.is_centred:
+            block.add(lipschitz.BatchCentering())
+        block.add(lipschitz.GroupSort())
+        net.add(lipschitz.Residual(block) if layer.is_residual else block)
+    net.add(_dense(task.CLASSES, last))
+    return net
+
+
+def learner(contestant: str, network: str, optimizer: str, seed: int) -> task.Learner:
     mx.random.seed(seed)
-    convolution, dense, activation, trainer_class = LAYERS[contestant]
-    net, loss = nn.HybridSequential(), MarginLoss(task.MARGIN, task.TEMPERATURE)
-    for _, *sizes in task.CONVOLUTIONS:
-        net.add(convolution(*sizes), activation())
-    net.add(dense(task.HIDDEN), activation(), dense(task.CLASSES))
+    net = _network(contestant, task.NETWORKS[network])
+    loss = lipschitz.MarginLoss(task.MARGIN, task.TEMPERATURE)
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)
     loss.hybridize()
-    trainer = trainer_class(net.collect_params(), "adam")
+    trainer = gc.ManifoldTrainer(net.collect_params(), optimizer)
 
-    def step(images: np.ndarray, labels: np.ndarray, rate: float) -> None:
-        trainer.set_learning_rate(rate)
+    def step(images: np.ndarray, labels: np.ndarray, share: float) -> None:
+        trainer.set_learning_rate(share * task.LEARNING_RATES[optimizer])
         with mx.autograd.record():
             losses = loss(net(mx.nd.array(images)), mx.nd.array(labels))
         losses.backward()
         trainer.step(len(images))
         mx.nd.waitall()
 
-    def logits(images: np.ndarray) -> np.ndarray:
-        return net(mx.nd.array(images)).asnumpy()
-
-    return task.Learner(step, logits, bound=lambda: lipschitz_bound(net, (1, *task.IMAGE_SHAPE)))
+    return task.Learner(
+        step,
+        logits=lambda images: net(mx.nd.array(images)).asnumpy(),
+        bound=lambda: lipschitz.lipschitz_bound(net, (1, *task.IMAGE_SHAPE)),
+        certify=lambda images, labels: lipschitz.certify(net, images, labels).asnumpy(),
+    )

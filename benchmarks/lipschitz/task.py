@@ -11,25 +11,59 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Input channels, output channels, kernel size, stride and zero padding. A sort of pairs follows each layer.
-CONVOLUTIONS = ((1, 32, 3, 1, 1), (32, 32, 2, 2, 0), (32, 64, 3, 1, 1), (64, 64, 2, 2, 0))
-FEATURES, HIDDEN, CLASSES = 64 * 7 * 7, 256, 10
-IMAGE_SHAPE = (1, 28, 28)
-BATCH_SIZE, LEARNING_RATE = 128, 0.003
+
+class Layer(NamedTuple):
+    """A convolution, or without a kernel a dense layer. A sort of pairs follows it."""
+
+    inputs: int
+    outputs: int
+    kernel: int = 0
+    stride: int = 1
+    padding: int = 0
+    is_centred: bool = False  # By the batch's mean, before the sort.
+    is_residual: bool = False  # Together with its sort.
+
+
+# Each ends in a dense layer to the classes.
+NETWORKS = {
+    "deep": (
+        Layer(1, 32, 4, 2, 1, is_centred=True),
+        Layer(32, 32, 3, 1, 1, is_residual=True),
+        Layer(32, 64, 2, 2, is_centred=True),
+        Layer(64, 64, 3, 1, 1, is_residual=True),
+        Layer(64, 64, 3, 1, 1, is_residual=True),
+        Layer(64 * 7 * 7, 256, is_centred=True),
+        Layer(256, 256, is_residual=True),
+        Layer(256, 256, is_residual=True),
+    ),
+    "shallow": (
+        Layer(1, 32, 3, 1, 1),
+        Layer(32, 32, 2, 2),
+        Layer(32, 64, 3, 1, 1),
+        Layer(64, 64, 2, 2),
+        Layer(64 * 7 * 7, 256),
+    ),
+}
+IMAGE_SHAPE, CLASSES, BATCH_SIZE = (1, 28, 28), 10, 128
+LEARNING_RATES = {"adam": 0.003, "muon": 0.05}
 MARGIN, TEMPERATURE = 0.5, 0.25
 RADII = (0.25, 0.5, 1)
+# Settings are chosen on the last training images, with the others to train on.
+HELD_OUT = 10_000
+
+Data = tuple[np.ndarray, np.ndarray]
 
 
 class Learner(NamedTuple):
     """One library's network and optimizer, behind NumPy arrays."""
 
-    step: Callable[[np.ndarray, np.ndarray, float], None]  # Images, labels and the learning rate.
+    step: Callable[[np.ndarray, np.ndarray, float], None]  # Images, labels and the share of the first rate.
     logits: Callable[[np.ndarray], np.ndarray]
     bound: Callable[[], float]
+    certify: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # Its own radii.
 
 
-def load(part: str) -> tuple[np.ndarray, np.ndarray]:
-    """Fashion-MNIST's "train" or "t10k" images, with pixels from 0 to 1, and their labels."""
+def _read(part: str) -> Data:
     folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
     pixels, labels = (
         np.frombuffer(gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes()), np.uint8)[header:]
@@ -38,19 +72,29 @@ def load(part: str) -> tuple[np.ndarray, np.ndarray]:
     return pixels.reshape(-1, *IMAGE_SHAPE).astype(np.float32) / 255, labels.astype(np.int64)
 
 
-def schedule(steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+def load(holds_out: bool = False) -> tuple[Data, Data]:
+    """Fashion-MNIST, with pixels from 0 to 1: what to train on, and what to score."""
+    images, labels = _read("train")
+    if holds_out:
+        return (images[:-HELD_OUT], labels[:-HELD_OUT]), (images[-HELD_OUT:], labels[-HELD_OUT:])
+    return (images, labels), _read("t10k")
+
+
+def schedule(data: Data, steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
     """The arguments of each step: shuffled batches, and a learning rate that falls linearly to zero."""
-    images, labels = load("train")
+    images, labels = data
     random, epochs = np.random.default_rng(seed), math.ceil(steps * BATCH_SIZE / len(images))
     order = np.concatenate([random.permutation(len(images)) for _ in range(epochs)])
     for step, rows in enumerate(order[: steps * BATCH_SIZE].reshape(steps, -1)):
-        yield images[rows], labels[rows], LEARNING_RATE * (1 - step / steps)
+        yield images[rows], labels[rows], 1 - step / steps
 
 
-def scores(learner: Learner) -> list[float]:
-    """The bound, then the percentage of test images that are right, and that are certified at each radius."""
-    images, labels = load("t10k")
-    logits = np.concatenate([learner.logits(batch) for batch in np.split(images, 40)]).astype(np.float64)
+def scores(learner: Learner, data: Data) -> dict[str, float]:
+    """The percentage of images that are right, and certified by one formula; and by the learner's own."""
+    images, labels = data
+    logits = np.concatenate([learner.logits(batch) for batch in np.split(images, 80)]).astype(np.float64)
     is_label, bound = np.eye(CLASSES, dtype=bool)[labels], learner.bound()
     radii = (logits[is_label] - np.where(is_label, -np.inf, logits).max(axis=1)) / (math.sqrt(2) * bound)
-    return [bound, *(100 * float(np.mean(radii > radius)) for radius in (0, *RADII))]
+    own = 100 * np.mean(learner.certify(images, labels) > 0.5) if learner.certify else math.nan
+    certified = {f"certified at {radius}": 100 * np.mean(radii > radius) for radius in RADII}
+    return {"bound": bound, "accuracy": 100 * np.mean(radii > 0), **certified, "certify at 0.5": own}

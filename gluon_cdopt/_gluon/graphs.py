@@ -81,6 +81,7 @@ def _get_graph(stock: Method, block: HybridBlock, *args: Any) -> Any:
     arrays = [x for x in _flatten(args, "input")[0] if x is not None]
     names = [f"data{i}" for i in range(len(arrays))] if len(arrays) > 1 else ["data"]
     known = {name: describe(x) for name, x in zip(names, arrays) if isinstance(x, NDArray)}
+    block._traced_on = dict(known)
     current = Trace(known, is_sketching=not block._active, is_provisional=not block._active)
 
     def run() -> Any:

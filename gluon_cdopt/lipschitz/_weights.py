@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Parameter
+from mxnet.gluon import Block, Parameter
 
 from .. import _checks
-from .._gluon import deconvolution
+from .._gluon import blocks, deconvolution
 from ..network import effective_weight
 
 
@@ -31,3 +33,9 @@ def served(param: Parameter) -> np.ndarray:
     if (copies != copies[0]).any():
         raise NoBound(f"the copies of {param.name} on {param.list_ctx()} differ")
     return copies[0]
+
+
+def placement(net: Block) -> tuple[Any, list[mx.Context]] | None:
+    """The dtype and the contexts of a network's first parameter, if it has any."""
+    params = [param for _, param in blocks.named_parameters(net).values()]
+    return (params[0].dtype, params[0].list_ctx()) if params else None

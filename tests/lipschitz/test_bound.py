@@ -1,7 +1,16 @@
 """lipschitz_bound is never below a Jacobian's norm, is close to it, and refuses what it cannot prove."""
 
+import functools
+
 import gluon_cdopt as gc
-from gluon_cdopt.lipschitz import GroupSort, OrthogonalConv2D, _norms, lipschitz_bound
+from gluon_cdopt.lipschitz import (
+    BatchCentering,
+    GroupSort,
+    OrthogonalConv2D,
+    Residual,
+    _norms,
+    lipschitz_bound,
+)
 from gluon_cdopt.manifolds import Sphere, Stiefel
 from tests.lipschitz.jacobians import affine_jacobian, jacobian, singular_values, train_hard
 from tests.support import array, normal, nudge, numpy, ready, sequential
@@ -37,6 +46,10 @@ AFFINE = {
     "global average": (lambda: nn.GlobalAvgPool3D(), (2, 2, 3, 4), 1),
     "batch norm": (lambda: nn.BatchNorm(), (3, 2), 1),
     "batch norm, no scale": (lambda: nn.BatchNorm(scale=False, epsilon=0.1), (3, 2), 1),
+    "batch centering": (BatchCentering, (3, 2), 1),
+    "residual": (lambda: Residual(nn.BatchNorm(scale=False)), (3, 2), 1),
+    "long signal": (lambda: nn.Conv1D(2, 5, 2, 1, 3), (2, 260), 1.02),
+    "large image": (lambda: nn.Conv2D(2, 2, padding=1), (1, 18, 18), 1.02),
     "flatten, dropout": (lambda: sequential(nn.Flatten(), nn.Dropout(0.5)), (2, 2), 1),
     "centred": (lambda: gc.CenteredLayer(axis=1), (4,), 1),
     "fourier": (lambda: gc.HalfFourier(6), (6,), 1),
@@ -151,7 +164,7 @@ def test_it_holds_on_every_context():
     net = ready(sequential(nn.BatchNorm(in_channels=2, epsilon=1e-9), OrthogonalConv2D(2, 1)), ctx=contexts)
     net[0].running_var.data(contexts[1])[:] = 0.25
     assert lipschitz_bound(net, (1, 2, 3, 3)) == pytest.approx(2, rel=1e-4)
-    net[1].mixing_weight.data(contexts[1])[:] = 3
+    net[1].mixing_weight.data(contexts[1])[:] *= -1
     with pytest.raises(ValueError, match=r"net\[1\].*copies"):
         lipschitz_bound(net, (1, 2, 3, 3))
 
@@ -207,7 +220,7 @@ class DoubledTripling(Doubling, Tripling):
     pass
 
 
-class Residual(nn.HybridBlock):
+class PlusInput(nn.HybridBlock):
     def __init__(self, body):
         super().__init__()
         self.body = body
@@ -219,8 +232,8 @@ class Residual(nn.HybridBlock):
         return 1 + lipschitz_bound(self.body, input_shape)
 
 
-def changed(change):
-    layer = nn.Dense(4)
+def changed(change, make=lambda: nn.Dense(4)):
+    layer = make()
     change(layer)
     return layer
 
@@ -243,6 +256,7 @@ UNPROVABLE = {
     "hook": [
         lambda: changed(lambda layer: layer.register_forward_hook(print)),
         lambda: changed(lambda layer: layer.register_forward_pre_hook(print)),
+        lambda: changed(lambda layer: layer.register_forward_hook(print), Tripling),
     ],
     "its act": [lambda: changed(lambda layer: setattr(layer, "act", lambda x: 2 * x))],
 }
@@ -275,7 +289,7 @@ def test_a_subclass_that_only_builds_and_prints_is_covered():
 def test_a_block_may_state_its_constant(mode, hybrid):
     halving = nn.HybridLambda(lambda F, x: x / 2)
     halving.lipschitz_constant = 0.5
-    net = ready(sequential(Residual(Tripling()), halving), hybrid)
+    net = ready(sequential(PlusInput(Tripling()), halving), hybrid)
     net(normal(1, 4))
     assert lipschitz_bound(net, (1, 4)) == 2
     halving.lipschitz_constant = float("nan")
@@ -283,20 +297,108 @@ def test_a_block_may_state_its_constant(mode, hybrid):
         lipschitz_bound(net, (1, 4))
 
 
-def test_a_graph_that_is_older_than_its_layers_is_refused():
-    net = ready(sequential(sequential(nn.LeakyReLU(1))), hybrid=True)
+def swap_in_a_copy(net):
+    net[0].register_child(gc.freeze(net[0][1]), "1")
+
+
+# The first two leave the output as it was on small inputs, or on all.
+CHANGES = {
+    "a layer that is linear near zero": lambda net: net[0].add(nn.LeakyReLU(1), nn.Activation("tanh")),
+    "a copy with the same names": swap_in_a_copy,
+    "a setting": lambda net: setattr(net[0][2], "_alpha", 0.5),
+    "a sigmoid": lambda net: net[0].add(nn.Activation("sigmoid")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("Dense", [nn.Dense, functools.partial(gc.ManifoldDense, manifold_class=Sphere)])
+def test_a_graph_that_is_older_than_its_layers_is_refused(change, Dense, mode):
+    net = ready(sequential(sequential(Dense(4), nn.PReLU(mx.init.One()), nn.LeakyReLU(1))), hybrid=True)
     net(normal(1, 4))
-    net[0].add(nn.Activation("sigmoid"))
-    with pytest.raises(ValueError, match="hybridize"):
-        lipschitz_bound(net, (1, 4))
+    assert lipschitz_bound(net, (1, 4)) > 0
+    CHANGES[change](net)
+    outer = nn.Sequential()
+    outer.add(net)
+    with pytest.raises(ValueError, match=r"net\.0 .*hybridize"):
+        lipschitz_bound(outer, (1, 4))
     net.hybridize()
-    assert lipschitz_bound(net, (1, 4)) == 0.25
+    assert lipschitz_bound(net, (1, 4)) > 0
+
+
+def test_a_graph_that_was_traced_in_training_on_a_large_batch_is_kept(mode, tmp_path):
+    net = sequential(OrthogonalConv2D(16, 3, padding=1), GroupSort(), BatchCentering(), nn.Dropout(0.5))
+    net.add(Residual(OrthogonalConv2D(16, 1)), nn.MaxPool2D(4), gc.ManifoldDense(64, manifold_class=Stiefel))
+    with mx.autograd.record():
+        ready(net, hybrid=True)(normal(64, 1, 16, 16))
+    assert lipschitz_bound(net, (1, 1, 16, 16)) == pytest.approx(1, abs=1e-3)
+    net.export(str(tmp_path / "net"))
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+@pytest.mark.parametrize("make", [lambda: nn.Dense(3), lambda: nn.Conv1D(2, 3)], ids=["dense", "convolution"])
+def test_the_bound_scales_with_the_weights_to_the_ends_of_float64(make, scale):
+    layer, shape = make(), (1, 2, 5)
+    ready(layer)(normal(*shape))
+    layer.cast("float64")
+    bound = lipschitz_bound(layer, shape)
+    layer.weight.set_data(layer.weight.data() * array([scale], "float64"))
+    assert lipschitz_bound(layer, shape) / scale == pytest.approx(bound)
+
+
+def test_a_product_that_leaves_float64_is_still_an_upper_bound():
+    def chain(*gains):
+        net = ready(sequential(*(nn.Dense(1, in_units=1, dtype="float64") for _ in gains)))
+        for layer, gain in zip(net, gains):
+            layer.weight.set_data(array([[gain]], "float64"))
+        return lipschitz_bound(net, (1, 1))
+
+    assert chain(1e-170, 1e-170, 1e170, 1e170) >= 1
+    assert chain(1e170, 1e170) == np.inf and chain(1e170, 1e170, 0) >= 0
+
+
+def test_a_huge_batch_costs_nothing():
+    class Seeing(Tripling):
+        def lipschitz_constant(self, input_shape):
+            return input_shape[0]
+
+    net = sequential(nn.MaxPool2D(), gc.CenteredLayer(), GroupSort(4, axis=0), Seeing())
+    assert lipschitz_bound(net, (10**12, 3, 32, 32)) == 10**12
+
+
+def test_a_block_that_merges_samples_gets_the_whole_batch():
+    merging = nn.HybridLambda(lambda F, x: x.reshape((1, 1, -1)))
+    merging.lipschitz_constant = 1
+    assert lipschitz_bound(sequential(merging, nn.MaxPool1D(4, 1)), (8, 4)) == 2
+
+
+def test_a_large_image_needs_no_more_decompositions_than_a_small_one(monkeypatch):
+    orthogonal = ready(
+        sequential(OrthogonalConv2D(8, 3, in_channels=2), OrthogonalConv2D(4, 3, 2, in_channels=8))
+    )
+    sizes, decompose = [], np.linalg.eigvalsh
+    monkeypatch.setattr(np.linalg, "eigvalsh", lambda x: sizes.append(x[..., 0, 0].size) or decompose(x))
+    for net, most in (orthogonal, 10), (gc.freeze(orthogonal), 20), (ready(nn.Conv2D(2, 3)), 600):
+        sizes.clear()
+        lipschitz_bound(net, (1, 2, 200, 200))
+        assert 0 < sum(sizes) <= most
+
+
+def test_a_transposed_convolution_that_mxnet_gets_wrong_is_refused():
+    stock, twin = (Conv(1, 3, 2, dilation=3) for Conv in (nn.Conv2DTranspose, gc.ManifoldConv2DTranspose))
+    for layer in stock, twin:
+        ready(layer).cast("float64")
+    with pytest.raises(ValueError, match="stride with a dilation"):
+        lipschitz_bound(stock, (1, 1, 4, 4))
+    bound = lipschitz_bound(twin, (1, 1, 4, 4))
+    assert singular_values(affine_jacobian(twin, (1, 4, 4), "float64")).max() <= bound
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: nn.Dense(2, weight_initializer=mx.init.Constant(np.nan)), "NaN"),
+        (lambda: nn.Dense(2, "relu", bias_initializer=mx.init.Constant(np.nan)), "NaN"),
+        (lambda: Residual(nn.Dense(1)), r"turns the shape \(1, 4\) into \(1, 1\)"),
         (lambda: nn.BatchNorm(running_variance_initializer=mx.init.Constant(-1)), "not positive"),
         (lambda: nn.Dense(2, in_units=3), r"cannot take an input of shape \(1, 4\)"),
     ],

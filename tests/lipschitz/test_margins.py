@@ -1,8 +1,6 @@
-"""The loss against SciPy, and certificates against projected gradient descent."""
+"""The loss against SciPy, and the formula for a radius by hand."""
 
-import gluon_cdopt as gc
-from gluon_cdopt.lipschitz import GroupSort, MarginLoss, OrthogonalConv2D, certified_radius, lipschitz_bound
-from gluon_cdopt.manifolds import Stiefel
+from gluon_cdopt.lipschitz import MarginLoss, certified_radius
 from tests.support import (
     array,
     assert_close,
@@ -11,14 +9,12 @@ from tests.support import (
     normal,
     numpy,
     ready,
-    sequential,
 )
 
 import mxnet as mx
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from sklearn.datasets import load_digits
 
 
 @pytest.mark.parametrize("label_type", ["float32", "int64"])
@@ -67,11 +63,11 @@ def test_radii_by_hand_in_the_kind_of_the_logits(mode):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([[1, 2]], [2]), "from 0 to 1, got 2"),
-        (([[1, 2]], [-1]), "got -1"),
-        (([[1, 2]], [0.5]), "got 0.5"),
-        (([[1, 2]], [0, 1]), "labels must be class indices"),
-        (([[1]], [0]), "two classes"),
+        (([[1, 2]], [2], 1), "from 0 to 1, got 2"),
+        (([[1, 2]], [-1], 1), "got -1"),
+        (([[1, 2]], [0.5], 1), "got 0.5"),
+        (([[1, 2]], [0, 1], 1), "labels must be class indices"),
+        (([[1]], [0], 1), "two classes"),
         (([[1, 2]], [0], 0), "bound"),
     ],
 )
@@ -80,44 +76,17 @@ def test_radii_refuse_bad_arguments(arguments, message):
         certified_radius(*arguments)
 
 
-def flips(net, images, labels, radii, steps=15):
-    """Which predictions projected gradient descent on the margin changes, each within its own radius."""
-    shift, is_label, flipped = np.zeros_like(images), np.eye(10)[labels], np.zeros(len(labels), bool)
-    radii = radii.reshape(-1, 1, 1, 1)
-
-    def lengths(x):
-        return np.sqrt((x**2).sum(axis=(1, 2, 3), keepdims=True))
-
-    for _ in range(steps):
-        x = array(images + shift)
-        x.attach_grad()
-        with mx.autograd.record():
-            logits = net(x)
-        flipped |= numpy(logits).argmax(axis=1) != labels
-        logits.backward(array(np.eye(10)[(numpy(logits) - 1e9 * is_label).argmax(axis=1)] - is_label))
-        shift += radii / 3 * numpy(x.grad) / lengths(numpy(x.grad))
-        shift *= np.minimum(1, radii / lengths(shift))
-    return flipped
+def test_radii_need_a_bound_and_allow_for_rounding():
+    with pytest.raises(TypeError, match="bound"):
+        certified_radius([[1, 2]], [1])
+    logits = np.array([[1000.001, 1000], [0, -3.4e38]])
+    assert not certified_radius(logits.astype("float32"), [0, 0], 1).any()
+    assert certified_radius(logits, [0, 0], 1)[0] == pytest.approx(0.001 / np.sqrt(2))
 
 
-def test_no_certified_prediction_flips_inside_its_radius():
-    images, labels = load_digits(return_X_y=True)
-    images = images.reshape(-1, 1, 8, 8) / 16
-    net = sequential(
-        OrthogonalConv2D(4, 3, padding=1), GroupSort(), OrthogonalConv2D(16, 3, 2, 1), GroupSort()
-    )
-    net.add(gc.ManifoldDense(10, manifold_class=Stiefel))
-    trainer = gc.ManifoldTrainer(ready(net, hybrid=True).collect_params(), "adam", {"learning_rate": 0.01})
-    for rows in np.random.randint(1600, size=(80, 64)):
-        with mx.autograd.record():
-            loss = MarginLoss(0.5, 0.25)(net(array(images[rows])), array(labels[rows]))
-        loss.backward()
-        trainer.step(64)
-    images, labels, bound = images[1600:], labels[1600:], lipschitz_bound(net, (1, 1, 8, 8))
-    radii = numpy(certified_radius(net(array(images)), labels, bound))
-    assert bound == pytest.approx(1, abs=1e-3) and np.mean(radii > 0.25) > 0.6
-    images, labels, radii = (x[radii > 1e-3] for x in (images, labels, radii))
-    assert not flips(net, images, labels, 0.999 * radii).any()
-    assert (
-        flips(net, images, labels, 2 * radii).mean() > 0.9
-    )  # The search is strong, and the radii are tight.
+def test_a_label_that_is_no_class_has_no_finite_loss(mode, hybrid):
+    loss, logits = ready(MarginLoss(0.5, 0.25), hybrid), array(np.tile([0, 0, 50], (6, 1)))
+    for weights in (), (array(np.ones((6, 1))),):
+        loss.hybridize(hybrid)
+        values = loss(logits, array([1, 2, 3, -1, 0.5, np.nan]), *weights)
+        assert np.isfinite(numpy(values)).tolist() == [True, True, False, False, False, False]

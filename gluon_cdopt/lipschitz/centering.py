@@ -1,0 +1,75 @@
+"""Batch normalization without the division, which would stretch distances."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from types import ModuleType
+from typing import Any
+
+from mxnet.gluon import nn
+
+from .. import _checks
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
+from .._gluon import blocks
+from .._gluon.copying import Layer
+from .._gluon.tracing import needs_shapes
+from ..nn._inputs import check_input, floating
+
+# Only MXNet's BatchNorm can tell training from inference inside a graph, and keep a running mean there.
+# With this scale, and its square as epsilon, the variance is lost in rounding and the gain is one.
+SCALE = 2.0**40
+
+
+class BatchCentering(Layer, nn.BatchNorm):
+    """Subtracts each channel's mean: the batch's in training, and the running mean in inference.
+
+    It maps any shape to itself, and in inference it keeps all distances. As in `mxnet.gluon.nn.BatchNorm`,
+    the running mean moves in each backward pass. It has that layer's parameters, of which only
+    `running_mean` takes effect.
+
+    Parameters
+    ----------
+    axis : int
+        That of the channels. The mean is over all the others.
+    momentum : float
+        The share of the running mean that each batch leaves, from 0 to 1.
+    in_channels : int
+        With 0, it is inferred at the first call.
+    **kwargs
+        Those of `mxnet.gluon.HybridBlock`.
+
+    Examples
+    --------
+    >>> layer = BatchCentering()
+    >>> layer.initialize()
+    >>> with mx.autograd.record():
+    ...     y = layer(mx.nd.array([[1], [5]]))
+    >>> y.backward()
+    >>> y.asnumpy().tolist(), layer.running_mean.data().asnumpy().round(3)
+    ([[-2.0], [2.0]], array([0.3], dtype=float32))
+    """
+
+    def __init__(self, axis: int = 1, momentum: float = 0.9, *, in_channels: int = 0, **kwargs: Any) -> None:
+        if isinstance(axis, bool) or not isinstance(axis, Integral):
+            raise TypeError(f"axis must be an integer, got {axis!r}")
+        if _checks.number("momentum", momentum, allow_zero=True) > 1:
+            raise ValueError(f"momentum must be from 0 to 1, got {momentum!r}")
+        in_channels = _checks.size("in_channels", in_channels, minimum=0)
+        super().__init__(int(axis), float(momentum), SCALE**2, True, False, in_channels=in_channels, **kwargs)
+        self._kwargs["fix_gamma"] = False
+        blocks.adopt_parameters(self)
+
+    @needs_shapes
+    def hybrid_forward(
+        self, F: ModuleType, x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor
+    ) -> Tensor:
+        check_input(self, x, self.beta.dtype)
+        # Unless something here wants a gradient, a first layer has no backward pass, and its mean stays 0.
+        shift = legacy(beta) * 0
+        statistics = legacy([running_mean, running_var])
+        inputs = floating(x, self.beta.dtype)
+        y = F.BatchNorm(inputs, legacy(gamma) * SCALE, shift, *statistics, name="fwd", **self._kwargs)
+        return as_kind(y, is_numpy_kind(x))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(axis={self._kwargs['axis']}, momentum={self._kwargs['momentum']:g})"
