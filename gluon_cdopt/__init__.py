@@ -1,9 +1,10 @@
 """Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
 
-from . import _compat, _released, lipschitz, manifolds, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from . import _compat, _released, lipschitz, manifolds, maps, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
 from .errors import InfeasibleWeightError, ManifoldWarning
 from .export import export_onnx
 from .manifolds import check_manifold
+from .maps.attaching import parametrize, unparametrize
 from .network import (
     constrain,
     effective_weight,
@@ -68,9 +69,12 @@ __all__ = [
     "get_quad_penalty",
     "lipschitz",
     "manifolds",
+    "maps",
+    "parametrize",
     "plot",
     "project",
     "raw_weight",
     "transfers",
     "unconstrain",
+    "unparametrize",
 ]

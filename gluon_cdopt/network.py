@@ -11,7 +11,7 @@ from mxnet.ndarray import NDArray
 
 from . import _checks
 from ._arrays import Tensor
-from ._gluon import blocks, copying, deconvolution, parameter, reading, tracing, upkeep
+from ._gluon import blocks, copying, deconvolution, parameter, reading, statistics, tracing, upkeep
 from ._gluon.blocks import Names
 from ._gluon.parameter import ManifoldParameter, is_constrained
 from .constraint import Constraint, ManifoldClass, relative_distance
@@ -215,12 +215,12 @@ def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
 
 
 def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
-    """A parameter's effective weight ``A(W)``, inside a forward pass or outside one.
+    """A parameter's effective weight, ``A(W)`` through any maps, inside a forward pass or outside one.
 
     Parameters
     ----------
     param : Parameter
-        An unconstrained one gives its value.
+        One with no constraint and no map gives its value.
     ctx : Context, optional
         Which copy to use, as in ``param.data(ctx)``.
 
@@ -343,8 +343,24 @@ def _projected(name: str, param: ManifoldParameter, tolerance: float) -> NDArray
     raise InfeasibleWeightError(message, violation)
 
 
+def make_plain(params: Mapping[str, Parameter], tolerance: float) -> None:
+    """Store in each parameter its projected weight, through its maps, and take away constraint and maps."""
+    named = {param: path for path, param in reversed(list(params.items())) if not parameter.is_plain(param)}
+    for param, path in list(named.items()):
+        for key, weight_map in blocks.named_maps(path, param).items():
+            named.update((own, f"{key}.{name}") for name, own in weight_map.parameters.items())
+    projected = {p: _projected(path, p, tolerance) for p, path in named.items() if is_constrained(p)}
+    for param, values in projected.items():
+        param.impose(Constraint(), values)
+    for param in named:
+        if param.maps:
+            with mx.autograd.pause():
+                param.assign(param.effective(param.raw()).copy())
+            param.drop_maps()
+
+
 def freeze(net: Block, tolerance: float = 1e-2) -> Block:
-    """An independent copy of a network with projected weights and no constraint operators.
+    """An independent copy of a network with projected weights, merged maps and no constraint operators.
 
     Its checkpoint loads into the same architecture built from stock layers, and its export runs
     without this package. `net` is untouched. Each block of the copy that has a method ``on_freeze()`` then
@@ -379,10 +395,9 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     if tolerance != float("inf"):
         tolerance = _checks.number("tolerance", tolerance, allow_zero=True)
     blocks.require_initialized(net)
-    projected = {name: _projected(name, param, tolerance) for name, param in _constrained(net).items()}
     frozen = copying.independent_copy(net)
-    for name, param in _constrained(frozen).items():
-        param.impose(Constraint(), projected[name])
+    make_plain({path: param for path, (_, param) in blocks.named_parameters(frozen).items()}, tolerance)
+    statistics.hold(frozen)
     for _, block in list(blocks.walk(frozen)):
         if hasattr(block, "on_freeze"):
             block.on_freeze()

@@ -50,14 +50,24 @@ def _require_block(net: Block) -> None:
         raise TypeError(f"expected a Gluon Block, got {type(net).__name__}")
 
 
-def named_parameters(net: Block) -> dict[str, tuple[Block, Parameter]]:
-    """Each parameter under `net` by dotted path, with the block that holds it."""
+def map_key(path: str, place: int) -> str:
+    return f"{path}_map{place or ''}"
+
+
+def named_maps(path: str, param: Parameter) -> dict[str, Any]:
+    return {map_key(path, place): weight_map for place, weight_map in enumerate(getattr(param, "maps", ()))}
+
+
+def named_parameters(net: Block, path: str = "") -> dict[str, tuple[Block, Parameter]]:
+    """Each parameter under `net` or in a map there, by dotted path, with the block that holds it."""
     _require_block(net)
-    return {
-        path + name: (block, param)
-        for path, block in walk(net)
-        for name, param in own_parameters(block).items()
-    }
+    named = {}
+    for prefix, block in walk(net, path):
+        for name, param in own_parameters(block).items():
+            named[prefix + name] = block, param
+            for key, weight_map in named_maps(prefix + name, param).items():
+                named.update(named_parameters(weight_map.block, f"{key}."))
+    return named
 
 
 def _matches(net: Block, name: str) -> Iterator[tuple[str, Block, Parameter]]:
@@ -83,7 +93,7 @@ def find_parameters(net: Block, names: Names) -> dict[str, tuple[Block, Paramete
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not listed or not all(isinstance(name, str) for name in listed):
         raise TypeError(
-            f"name must be a string, such as 'weight' or 'features.*.weight', or a list of them; got {names!r}"
+            f"name must be a string, such as 'weight' or '*.weight', or a list of them; got {names!r}"
         )
     found: dict[Parameter, tuple[str, Block]] = {}
     for name in listed:
@@ -107,6 +117,12 @@ def require_initialized(net: Block) -> None:
         require_data(param)
 
 
+def default_transfer(block: Block, param: Parameter) -> Transfer:
+    if isinstance(block, deconvolution.TRANSPOSED_CONVOLUTIONS) and param is block.weight:
+        return functools.partial(per_transposed_filter, groups=block._kwargs["num_group"])
+    return getattr(block, "_default_transfer", per_output)
+
+
 def constraint_for(
     block: Block,
     param: Parameter,
@@ -119,10 +135,8 @@ def constraint_for(
     """The constraint that the keywords ask for. The default layout has one row per output of `block`."""
     gates = 1
     if transfer is None:
-        transfer = getattr(block, "_default_transfer", per_output)
-        if isinstance(block, deconvolution.TRANSPOSED_CONVOLUTIONS) and param is block.weight:
-            transfer = functools.partial(per_transposed_filter, groups=block._kwargs["num_group"])
-        elif isinstance(block, RECURRENT) and param.name.endswith("h2h_weight"):
+        transfer = default_transfer(block, param)
+        if isinstance(block, RECURRENT) and param.name.endswith("h2h_weight"):
             is_convolution = isinstance(block, _BaseConvRNNCell)
             gates = param.shape[0] // (block._hidden_channels if is_convolution else block._hidden_size)
     return Constraint(manifold_class, penalty_param, transfer, manifold_args, gates, restore)

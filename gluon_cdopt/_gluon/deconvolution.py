@@ -66,7 +66,7 @@ class _Namespace:
 
 
 def _operator_fails(layer: Block) -> bool:
-    if getattr(layer.weight, "is_constrained", False):
+    if not getattr(layer.weight, "is_plain", True):
         return True
     strides, dilation = layer._kwargs["stride"], layer._kwargs["dilate"]
     needs_mkldnn = len(strides) == 3 or any(min(steps) > 1 for steps in zip(strides, dilation))

@@ -150,7 +150,7 @@ def _load(stock: Method, net: Block, /, *args: Any, **kwargs: Any) -> None:
     def drop(block: Block) -> None:
         if isinstance(block, HybridBlock) and block._cached_graph:
             params = block.collect_params()
-            is_ours = any(getattr(param, "is_constrained", False) for param in params.values())
+            is_ours = not all(getattr(param, "is_plain", True) for param in params.values())
             inputs = block._cached_graph[1].list_inputs()
             if is_ours or any(Constant._named(name.rpartition("_")[0]) for name in inputs):
                 block._clear_cached_op()

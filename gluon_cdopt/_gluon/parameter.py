@@ -50,6 +50,8 @@ class ManifoldParameter(Parameter):
     default_ctx: mx.Context | None = None
     # Those that an operator adds to its product with this weight.
     biases: tuple[Parameter, ...] = ()
+    # What the effective weight passes through after A.
+    maps: tuple[Any, ...] = ()
     # Counts the changes of its values, so that no effective weight outlives them.
     revision = 0
     upkeep: upkeep.Upkeep
@@ -75,6 +77,11 @@ class ManifoldParameter(Parameter):
     @property
     def is_constrained(self) -> bool:
         return not self._constraint.is_free
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads as it is stored."""
+        return self._constraint.is_free and not self.maps
 
     @property
     def is_restored(self) -> bool:
@@ -137,6 +144,10 @@ class ManifoldParameter(Parameter):
         if self.is_constrained:
             self._constrained_at = self._changed_at
 
+    def drop_maps(self) -> None:
+        self.maps = ()
+        graphs.invalidate(self)
+
     def warn(self, cause: str, message: str) -> None:
         if cause not in self._warned:
             self._warned |= {cause}
@@ -173,7 +184,7 @@ class ManifoldParameter(Parameter):
         return in_current_mode(super().var())
 
     def effective(self, weight: Tensor) -> Tensor:
-        """``A(weight)`` as a legacy tensor, computed once for a whole traced graph or unrolled sequence."""
+        """``A(weight)`` through the maps: a legacy tensor, computed once for a traced graph or a sequence."""
         is_symbol, trace = isinstance(weight, Symbol), tracing.trace.get()
         if is_symbol and trace is not None and not self.has_shape:
             trace.unshaped[self] = legacy(weight)
@@ -182,22 +193,29 @@ class ManifoldParameter(Parameter):
         memo = trace.effective if is_symbol and trace is not None else scope.sequence.get()
         place = tracing.subgraph_name() if is_symbol else (weight.context, mx.autograd.is_recording())
         key = (self, self.revision, place)
-        apply: Callable[[Tensor], Tensor] = self._traced_a if is_symbol else self.constraint.A
+        apply: Callable[[Tensor], Tensor] = self._traced_a if is_symbol else self._mapped
         if memo is None:
             return apply(legacy(weight))
         if key not in memo:
             memo[key] = apply(legacy(weight))
         return memo[key]
 
+    def _mapped(self, weight: Tensor) -> Tensor:
+        weight = self.constraint.A(weight) if self.is_constrained else weight
+        for weight_map in self.maps:
+            weight = weight_map(self, weight)
+        return weight
+
     def _traced_a(self, weight: Symbol) -> Symbol:
         def apply(constraint: Constraint, weight: Symbol) -> Symbol:
             try:
                 with mx.name.Prefix(f"{self.name}_{tracing.subgraph_name()}"):
-                    return constraint.A(weight)
+                    return self._mapped(weight)
             except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
+                culprit = "its map and A(X)" if self.maps else "A(X)"
                 raise TypeError(
-                    f"cannot hybridize {self.name} on {constraint!r}: {error}. Write A(X) with operators that "
-                    "take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize this block"
+                    f"cannot hybridize {self.name} on {constraint!r}: {error}. Write {culprit} with operators "
+                    "that take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize this block"
                 ) from error
 
         return self.traced(apply, lambda weight: weight, weight)
@@ -221,7 +239,7 @@ class ManifoldParameter(Parameter):
     def _prepare_to_read(self, call: scope.Call | None) -> bool:
         """Restore the weight if this reader needs that. Returns whether it computes with the weight."""
         if not self.is_restored or self._data is None:
-            return call is not None
+            return call is not None or (bool(self.maps) and mx.autograd.is_recording())
         if mx.autograd.is_recording():
             self.upkeep.before_recording(self, is_first_read=call is None or self not in call.checked)
             if call is not None:
@@ -235,7 +253,7 @@ class ManifoldParameter(Parameter):
             block: Any = call.block
             ManifoldParameter.adapt_block(block)
             function = getattr(block.hybrid_forward, "__func__", None)
-            if getattr(function, "folding", False) is function and block.weight is self:
+            if getattr(function, "folding", False) is function and block.weight is self and not self.maps:
                 return Unmapped(self, legacy(weight))
         effective = self.effective(weight)
         return read_only(effective) if isinstance(effective, NDArray) else in_current_mode(effective)
@@ -260,7 +278,7 @@ class ManifoldParameter(Parameter):
     def data(self, ctx: mx.Context | None = None) -> NDArray:
         weight, call = super().data(ctx), scope.call.get()
         is_fed = call is not None and call.reader is Reader.GRAPH
-        if self._constraint.is_free:
+        if self.is_plain:
             return weight if call is None or call.reader is Reader.FORWARD else self._with_gradient(weight)
         if not self._prepare_to_read(call):
             return self._lent(weight)
@@ -269,7 +287,7 @@ class ManifoldParameter(Parameter):
 
     def list_data(self) -> list[NDArray]:
         arrays = super().list_data()
-        if self._constraint.is_free:
+        if self.is_plain:
             return arrays
         if mx.autograd.is_recording():
             return [self.data(ctx) for ctx in self._ctx_list]
@@ -282,7 +300,7 @@ class ManifoldParameter(Parameter):
 
     def var(self) -> Symbol:
         call = scope.call.get()
-        is_mapped = self.is_constrained and call is not None and call.reader is not Reader.GRAPH
+        is_mapped = not self.is_plain and call is not None and call.reader is not Reader.GRAPH
         return self._in_forward_pass(self.raw_var(), call) if is_mapped else self.raw_var()
 
     def _reduce(self) -> NDArray:
@@ -421,6 +439,8 @@ class ManifoldParameter(Parameter):
         if self.is_constrained:
             _checks.float_dtype(f"the dtype of {self.name}", dtype)
         self._keeping_status(lambda: Parameter.cast(self, dtype))
+        for weight_map in self.maps:
+            weight_map.block.cast(dtype)
 
     # Copying
 
@@ -457,6 +477,10 @@ def stored_gradient(param: Parameter, context: int) -> NDArray:
 
 def is_constrained(param: Parameter) -> bool:
     return isinstance(param, ManifoldParameter) and param.is_constrained
+
+
+def is_plain(param: Parameter) -> bool:
+    return not isinstance(param, ManifoldParameter) or param.is_plain
 
 
 def is_restored(param: Parameter) -> bool:

@@ -23,6 +23,7 @@ REASONS: dict[tuple[Any, str], str] = {
     (HybridBlock, "_get_graph"): "our layers are traced once their inputs' shapes are known",
     (HybridBlock, "_build_cache"): "a graph is fed constants, and weights that its block does not hold",
     (HybridBlock, "_call_cached_op"): "a graph gets raw weights, and is dropped when a constraint changes",
+    (HybridBlock, "_infer_attrs"): "a graph that infers shapes leaves out the maps, and so their parameters",
     (HybridBlock, "export"): "no file is written for a stale graph or an infeasible weight",
     (Block, "save"): "the same",
     (Block, "load"): "a saved graph holds neither its constants nor a later constraint",

@@ -7,7 +7,7 @@ from mxnet.gluon import Parameter
 
 from .._arrays import Tensor, in_current_mode, legacy
 from . import scope, tracing
-from .parameter import ManifoldParameter, is_constrained, require_data
+from .parameter import ManifoldParameter, is_plain, require_data
 
 
 def _variable(param: Parameter) -> Tensor:
@@ -26,12 +26,12 @@ def raw(param: Parameter, ctx: mx.Context | None) -> Tensor:
     if scope.is_symbolic():
         return _variable(param)
     require_data(param)
-    return in_current_mode(param.raw_for_user(ctx) if is_constrained(param) else param.data(ctx))
+    return in_current_mode(param.data(ctx) if is_plain(param) else param.raw_for_user(ctx))
 
 
 def effective(param: Parameter, ctx: mx.Context | None) -> Tensor:
     _require_parameter(param)
-    if not is_constrained(param):
+    if is_plain(param):
         return raw(param, ctx)
     if scope.is_symbolic():
         return in_current_mode(param.effective(_variable(param)))

@@ -6,6 +6,7 @@ import enum
 from contextvars import ContextVar
 from typing import Any
 
+import mxnet as mx
 from mxnet.gluon import Block, HybridBlock
 from mxnet.gluon.rnn import RecurrentCell
 from mxnet.symbol import Symbol
@@ -33,6 +34,8 @@ class Call:
 call: ContextVar[Call | None] = ContextVar("call", default=None)
 # The effective weights of the sequence that a cell is unrolling.
 sequence: ContextVar[dict[Any, Any] | None] = ContextVar("sequence", default=None)
+# Once a program has weight maps, this is given each outermost block that is called in training mode.
+before_training: Method | None = None
 
 
 def within(variable: ContextVar[Any], value: Any, function: Method, /, *args: Any, **kw: Any) -> Any:
@@ -57,9 +60,20 @@ def read_by(reader: Reader) -> Method:
     return run
 
 
-as_forward_pass = replaces(Block, "__call__")(read_by(Reader.FORWARD))
+as_forward_pass = read_by(Reader.FORWARD)
 replaces(HybridBlock, "forward")(read_by(Reader.HYBRID_FORWARD))
 feeding = read_by(Reader.GRAPH)
+
+
+@replaces(Block, "__call__")
+def _call(stock: Method, block: Block, /, *args: Any) -> Any:
+    if before_training and call.get() is None and mx.autograd.is_training():
+        before_training(block)
+    token = call.set(Call(block, args, Reader.FORWARD))
+    try:
+        return stock(block, *args)
+    finally:
+        call.reset(token)
 
 
 @replaces(RecurrentCell, "unroll")

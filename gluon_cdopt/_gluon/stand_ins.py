@@ -54,6 +54,7 @@ def describe(block: Block) -> str:
     notes = [
         f"{name} on {p.declared.name}" for p, name in named.items() if is_constrained(p) and p not in shown
     ]
+    notes += [f"{name} through {each}" for p, name in named.items() for each in getattr(p, "maps", ())]
     return f"{text} [{', '.join(notes)}]" if notes else text
 
 

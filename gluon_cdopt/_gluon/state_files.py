@@ -1,4 +1,4 @@
-"""A trainer's file: Gluon's pickle, and after it one of the parameters' names and shapes, which Gluon ignores."""
+"""A trainer's file: Gluon's pickle, then one of the parameters' names and shapes, which Gluon ignores."""
 
 from __future__ import annotations
 

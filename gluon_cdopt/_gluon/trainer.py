@@ -113,14 +113,18 @@ class LocalUpdateTrainer(Trainer):
             self._init_params()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._optimizer.param_dict = dict(enumerate(self._params))
-        for param in self._params:
-            param._trainer = self
-        self._take_over()
+        vars(self).update(state, _is_unpickled=True)  # Its parameters may not be whole yet.
+
+    def _reconnect(self) -> None:
+        if vars(self).pop("_is_unpickled", False):
+            self._optimizer.param_dict = dict(enumerate(self._params))
+            for param in self._params:
+                param._trainer = self
+            self._take_over()
 
     @property
     def updater(self) -> StackingUpdater:
+        self._reconnect()
         return self._updaters[0]
 
     @property
@@ -169,6 +173,7 @@ class LocalUpdateTrainer(Trainer):
             self._optimizer.clip_gradient = None
 
     def _allreduce_grads(self) -> None:
+        self._reconnect()
         if not self._kvstore:
             return
         params = self._trainable
@@ -186,6 +191,7 @@ class LocalUpdateTrainer(Trainer):
         super()._allreduce_grads()
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
+        self._reconnect()
         params = self._trainable
         fresh = [p for p in params if any(data._fresh_grad for data in p._data or p.list_data())]
         if ignore_stale_grad:
@@ -226,7 +232,7 @@ class LocalUpdateTrainer(Trainer):
         state_files.save(self.updater, fname)
 
     def load_states(self, fname: Any) -> None:
-        """Read what `save_states` wrote. Raises `ValueError`, and loads nothing, if it is another network's."""
+        """Read what `save_states` wrote. Another network's file raises `ValueError`, and loads nothing."""
         self._updaters = [state_files.load(self.updater, fname, self._contexts[0].device_id)]
         self._optimizer = self.updater.optimizer
 

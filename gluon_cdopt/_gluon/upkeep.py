@@ -118,6 +118,7 @@ class Upkeep:
             if trains or not self._is_as_loaded(param):
                 for data, point in [(data, restored(param, data)) for data in copies]:
                     if point is not data:
+                        on_host([data])  # Inference may have left it in a layout that takes no write.
                         point.copyto(data)
                         param.revision += 1
                 self.as_loaded = None

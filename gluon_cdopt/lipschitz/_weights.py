@@ -22,6 +22,11 @@ def on_each_context(param: Parameter) -> np.ndarray:
     deconvolution.wait_until_readable()
     with mx.autograd.pause():
         copies = [_checks.real_array(param.name, effective_weight(param, ctx)) for ctx in param.list_ctx()]
+        is_random = getattr(param, "maps", ()) and not np.array_equal(
+            copies[0], effective_weight(param, param.list_ctx()[0]).asnumpy(), equal_nan=True
+        )
+    if is_random:
+        raise NoBound(f"the map of {param.name} gives another weight each time, even in inference")
     if not np.isfinite(copies).all():
         raise NoBound(f"{param.name} holds NaN or infinity")
     return np.stack(copies)

@@ -27,9 +27,10 @@ def restored(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
         If it has no projection, or rounding keeps that outside the tolerance.
     """
     with mx.autograd.pause(), np.errstate(all="ignore"):
-        point = values.copy()
+        start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's layout.
+        point = mx.nd.empty(values.shape, values.context, values.dtype)
         with editing([point], is_shared=False) as (X,):
-            start = X.copy()
+            X[...] = start
             if (end := manifold.restore(X, tolerance)) is not None:
                 if end is not X:
                     X[...] = end

@@ -112,7 +112,7 @@ class Group:
     def _gathered(self, array: NDArray) -> list[NDArray]:
         assert self.constraint is not None
         if self.rows is not None:
-            return [array.take(self.rows) if array.stype == "default" else array.retain(self.rows).data]
+            return [array.take(self.rows) if array.stype == "default" else array.data]
         array = array if array.stype == "default" else array.tostype("default")
         return [array] if self.constraint.is_reshape else self.constraint.variables(array.copy())
 

@@ -57,6 +57,7 @@ LARGE = [
 
 
 @over(CASES + LARGE)
+@pytest.mark.filterwarnings("ignore:.*rounding alone .* on FixedRank")  # This loss takes it to a norm of 1e4.
 @pytest.mark.parametrize(
     ("optimizer", "rate", "dtype"),
     [("sgd", 1e-3, "float32"), ("sgd", 1e3, "float32"), ("adam", 0.01, "float32"), ("adam", 1, "float64")],

@@ -1,0 +1,274 @@
+"""Weights that read as a function: on every kind of layer, and through a network's life."""
+
+import copy
+import pickle
+
+import gluon_cdopt as gc
+from gluon_cdopt import maps
+from gluon_cdopt.manifolds import Oblique, Stiefel
+from tests.support import (
+    array,
+    assert_close,
+    assert_gradient,
+    assert_same_weights,
+    normal,
+    numpy,
+    ready,
+    run_python,
+    sequential,
+    snapshot,
+)
+from tests.training.support import TWO_CONTEXTS, train, violation
+
+import mxnet as mx
+import numpy as np
+import pytest
+import scipy.linalg
+from mxnet.gluon import Trainer, nn, rnn
+
+MAPS = {
+    "LowRank": (lambda: maps.LowRank(2, alpha=3), lambda W, u, v: W + 1.5 * u @ v.T),
+    "Stiefel": (lambda: maps.LowRank(2, manifold_class=Stiefel), lambda W, u, v, s: W + u @ s @ v.T),
+    "Rotation": (lambda: maps.Rotation(2), lambda W, blocks: W @ scipy.linalg.block_diag(*blocks)),
+    "WeightNorm": (maps.WeightNorm, lambda W, length: W * (length / np.linalg.norm(W, axis=1))[:, None]),
+    "Scale": (maps.Scale, lambda W, scale: W * scale[:, None]),
+}
+over_maps = pytest.mark.parametrize("kind", MAPS)
+# How to build a layer, its stock twin, the name of a weight, and an input's shape.
+LAYERS = {
+    "dense": (lambda: nn.Dense(4), None, "weight", (3, 6)),
+    "ours": (lambda: gc.ManifoldDense(4, manifold_class=Oblique), lambda: nn.Dense(4), "weight", (3, 6)),
+    "grouped": (lambda: nn.Conv2D(4, 2, groups=2), None, "weight", (2, 4, 3, 3)),
+    "transposed": (lambda: nn.Conv1DTranspose(4, 2, in_channels=3), None, "weight", (2, 3, 3)),
+    "embedding": (lambda: nn.Embedding(5, 4), None, "weight", (3, 2)),
+    # After set_np, a hybridized block cannot hold a stock one.
+    "lstm": (lambda: (gc.ManifoldLSTM if mx.npx.is_np_array() else rnn.LSTM)(4), lambda: rnn.LSTM(4), "*weight", (3, 2, 6)),
+}
+
+
+def adapt(net, adapter, x, steps=3):
+    trainer = Trainer(adapter, "adam", {"learning_rate": 0.05})
+    for _ in range(steps):
+        with mx.autograd.record():
+            loss = (net(x) - 1) ** 2
+        loss.backward()
+        trainer.step(len(x))
+
+
+@over_maps
+def test_a_map_and_its_gradient_match_numpy(kind, mode, hybrid, dtype):
+    layer, x = ready(nn.Dense(4, in_units=6, use_bias=False), hybrid), normal(3, 6, dtype=dtype)
+    layer.cast(dtype)
+    adapter = gc.parametrize(layer, "weight", MAPS[kind][0]())
+    adapt(layer, adapter, x)
+    own = {name.rpartition(".")[2]: numpy(gc.effective_weight(param)) for name, param in adapter.items()}
+
+    def output(W):
+        return numpy(x) @ MAPS[kind][1](W, **own).T
+
+    with mx.autograd.record():
+        y = layer(x)
+    y.backward()
+    assert_close(y, output(numpy(layer.weight)))
+    assert_gradient(layer.weight.grad(), lambda W: output(W).sum(), numpy(layer.weight), 1e-4)
+
+
+@over_maps
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_it_starts_as_the_identity_trains_and_merges(layer, kind, is_deferred, mode, hybrid, tmp_path):
+    build, twin, name, shape = LAYERS[layer]
+    net, stock = ready(sequential(build()), hybrid), sequential((twin or build)())
+    x = array(np.random.randint(5, size=shape)) if layer == "embedding" else normal(*shape)
+    before = None if is_deferred else numpy(net(x))
+    adapter = gc.parametrize(net, f"0.{name}", MAPS[kind][0]())
+    start, plain = numpy(net(x)), copy.copy(snapshot(net))
+    if not is_deferred:
+        assert_close(start, before)
+    adapt(net, adapter, x)
+    assert np.linalg.norm(numpy(net(x)) - 1) < np.linalg.norm(start - 1)
+    base = [key for key in plain if "_map" not in key]
+    assert_same_weights({key: snapshot(net)[key] for key in base}, {key: plain[key] for key in base})
+    gc.freeze(net).save_parameters(str(tmp_path / "merged"))
+    stock.load_parameters(str(tmp_path / "merged"))
+    assert_close(stock(x), net(x), 1e-4)
+
+
+@over_maps
+def test_checkpoints_copies_and_exports_keep_the_map(kind, mode, hybrid, tmp_path):
+    def build():
+        net = sequential(gc.ManifoldDense(4, "tanh", manifold_class=Stiefel), gc.ManifoldDense(2))
+        return net, gc.parametrize(net, "*.weight", MAPS[kind][0]())
+
+    (net, adapter), x, path = build(), normal(3, 6), str(tmp_path / "net")
+    adapt(ready(net, hybrid), adapter, x)
+    assert set(adapter) < set(net.collect_params()) and {"0.weight", "0.bias"} < set(snapshot(net))
+    net.save_parameters(path)
+    (loaded := build()[0]).load_parameters(path)
+    for twin in loaded, pickle.loads(pickle.dumps(net[0])), copy.deepcopy(net[0]):
+        twin.hybridize(hybrid)
+        assert_close(twin(x), (net if twin is loaded else net[0])(x))
+    if hybrid and mode == "nd":
+        net.export(path)
+        assert_close(nn.SymbolBlock.imports(f"{path}-symbol.json", "data", f"{path}-0000.params")(x), net(x))
+
+
+def test_a_rotation_keeps_the_rows_gram_matrix():
+    layer = ready(nn.Dense(3, in_units=8))
+    W = numpy(layer.weight)
+    adapt(layer, gc.parametrize(layer, "weight", maps.Rotation(4)), normal(5, 8), steps=20)
+    merged = numpy(gc.freeze(layer).weight)
+    assert_close(merged @ merged.T, W @ W.T, 1e-7)
+    assert np.linalg.norm(merged - W) > 0.1 * np.linalg.norm(W)
+
+
+def test_tied_layers_both_get_the_map(hybrid, mode):
+    first = ready(nn.Dense(4, in_units=4, use_bias=False), hybrid)
+    second, x = nn.Dense(4, in_units=4, use_bias=False, params=first.params), normal(2, 4)
+    second.hybridize(hybrid)
+    before = numpy(first(x)), numpy(second(x))
+    adapter = gc.parametrize(first, "weight", maps.Scale(3))
+    assert_close(first(x), 3 * before[0]), assert_close(second(x), 3 * before[1])
+    adapt(second, adapter, x)
+    assert_close(first(x), second(x))
+    gc.unparametrize(first, "weight", merge=False)
+    assert_close(second(x), before[1])
+
+
+@pytest.mark.parametrize("is_cell", [False, True])
+def test_dropout_on_a_recurrent_weight(is_cell, hybrid):
+    layer = ready((gc.ManifoldLSTMCell if is_cell else gc.ManifoldLSTM)(4, manifold_class=Stiefel), hybrid)
+    x = normal(5, 5, 3)
+
+    def run():
+        return layer.unroll(5, x, merge_outputs=True)[0] if is_cell else layer(x)
+
+    before, trainer = numpy(run()), Trainer(layer.collect_params(), "adam", {"learning_rate": 0.05})
+    assert not gc.parametrize(layer, "*h2h_weight", nn.Dropout(0.5)).keys()
+    assert_close(run(), before)
+    for _ in range(3):
+        with mx.autograd.record():
+            y, again = run(), run()
+        y.backward()
+        assert np.abs(numpy(y) - numpy(again)).max() > 1e-4
+        trainer.step(5)
+    assert max(row.effective for row in gc.feasibility_report(layer).values()) <= 1e-3
+
+
+def test_patterns_pass_over_a_maps_own_weight():
+    net = ready(sequential(nn.Dense(4, in_units=6), nn.Dense(2, in_units=4)))
+    own = gc.parametrize(net, ["0.weight"], nn.Dense(6))
+    assert list(gc.constrain(net, "*.weight", Stiefel)) == ["0.weight", "1.weight"]
+    x = normal(2, 6)
+    inner, bias = map(numpy, own.values())
+    assert_close(net[0](x), numpy(x) @ (numpy(net[0].weight) @ inner.T + bias).T)
+
+
+def test_maps_stack_and_come_off(mode, hybrid):
+    layer, x = ready(gc.ManifoldDense(4, in_units=6, manifold_class=Stiefel), hybrid), normal(2, 6)
+    before = numpy(layer(x))
+    gc.parametrize(layer, "weight", maps.Scale(2)), gc.parametrize(layer, "weight", maps.WeightNorm())
+    assert "weight through Scale(), weight through WeightNorm()" in str(sequential(layer))
+    assert_close(layer(x), 2 * before)
+    twin = copy.deepcopy(layer)
+    gc.unparametrize(layer, "weight"), gc.unparametrize(twin, "weight", merge=False)
+    assert_close(layer(x), 2 * before), assert_close(twin(x), before)
+    assert not gc.feasibility_report(layer) and gc.feasibility_report(twin)
+    assert len(layer.collect_params().keys()) == len(twin.collect_params().keys()) == 2
+    with pytest.raises(ValueError, match="no map"):
+        gc.unparametrize(layer, "weight")
+
+
+def test_each_layer_may_be_given_its_map_in_turn_and_trained_on_two_contexts():
+    net = ready(sequential(nn.Dense(4, in_units=6), nn.Dense(2, in_units=4)), ctx=TWO_CONTEXTS)
+    rotations = [p for layer in net for p in gc.parametrize(layer, "weight", maps.Rotation(2)).values()]
+    train(net, Trainer(net.collect_params(), "adam", {"learning_rate": 0.1}))
+    for param in rotations:
+        assert_close(*param.list_data(), 0)
+        assert max(map(violation, numpy(param))) <= 1e-3 and abs(numpy(param)[0, 0, 1]) > 1e-3
+
+
+def test_the_bound_and_certificates_see_the_map(hybrid):
+    net, x = ready(sequential(gc.ManifoldDense(2, in_units=4, manifold_class=Stiefel)), hybrid), normal(5, 4)
+    labels = numpy(net(x)).argmax(axis=1)
+    radii = gc.lipschitz.certify(net, x, labels)
+    gc.parametrize(net, "0.weight", maps.Scale(7))
+    assert gc.lipschitz.lipschitz_bound(net, (1, 4)) == pytest.approx(7, rel=1e-3)
+    assert_close(gc.lipschitz.certify(net, x, labels), radii, 1e-4)
+    gc.parametrize(net, "0.weight", nn.HybridLambda(lambda F, W: F.Dropout(W, mode="always")))
+    with pytest.raises(ValueError, match="another weight each time"):
+        gc.lipschitz.certify(net, x, labels)
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "cause"),
+    [
+        (maps.Rotation(4), "block_size=4 does not divide"),
+        (nn.Dense(8), "keep the shape"),
+        (maps.LowRank(5, manifold_class=Stiefel), "no feasible point"),
+    ],
+)
+def test_a_map_that_does_not_fit_changes_nothing(weight_map, cause):
+    net = ready(sequential(nn.Dense(6, in_units=8), nn.Dense(3, in_units=6)))
+    before, text = snapshot(net), str(net)
+    with pytest.raises(ValueError, match=f"{net[1].weight.name}.*{cause}"):
+        gc.parametrize(net, "*.weight", weight_map)
+    assert_same_weights(snapshot(net), before)
+    assert str(net) == text
+
+
+@pytest.mark.parametrize(("name", "rank"), [("*.weight", 1), ("0.weight", 2), (["*.weight", "1.bias"], 2)])
+def test_a_file_that_does_not_fit_changes_nothing(name, rank, tmp_path):
+    net, other = (ready(sequential(nn.Dense(6, in_units=8), nn.Dense(3, in_units=6))) for _ in range(2))
+    gc.parametrize(other, name, maps.LowRank(rank)).save(tmp_path / "task")
+    adapter = gc.parametrize(net, "*.weight", maps.LowRank(2))
+    before = snapshot(net)
+    with pytest.raises(ValueError, match=r"does not fit.*\d\.(weight|bias)"):
+        adapter.load(tmp_path / "task")
+    assert_same_weights(snapshot(net), before)
+
+
+def normalized(hybrid=False):
+    mx.random.seed(0)
+    return ready(
+        sequential(nn.Dense(4, in_units=6), nn.BatchNorm(in_channels=4), nn.Dense(2, in_units=4)), hybrid
+    )
+
+
+ELSEWHERE = """
+import gluon_cdopt as gc, mxnet as mx
+from tests.maps.test_parametrize import normalized
+others, net = normalized(), normalized()
+net.load_parameters("{folder}/base")
+gc.parametrize(net{part}, "{name}", gc.maps.LowRank(2)).load("{folder}/task")
+mx.nd.save("{folder}/outputs", net(mx.nd.ones((1, 6))))
+"""
+
+
+@pytest.mark.parametrize(("part", "name", "freezes"), [("", "[02].weight", True), ("[2]", "weight", False)])
+def test_an_adapters_file_gives_the_same_predictions_in_another_process(
+    part, name, freezes, hybrid, tmp_path
+):
+    net = normalized(hybrid)
+    train(net, Trainer(net.collect_params(), "sgd"))
+    net.save_parameters(str(tmp_path / "base"))
+    if freezes:
+        net.collect_params().setattr("grad_req", "null")
+    adapter = gc.parametrize(net[2] if part else net, name, maps.LowRank(2))
+    adapt(net, adapter, normal(8, 6) + 3)
+    adapter.save(tmp_path / "task")
+    assert len(mx.nd.load(str(tmp_path / "task"))) == len(adapter.keys())
+    run_python("-c", ELSEWHERE.format(folder=tmp_path, part=part, name=name))
+    assert_close(mx.nd.load(str(tmp_path / "outputs"))[0], net(mx.nd.ones((1, 6))), 1e-6)
+
+
+@pytest.mark.parametrize("then", ["all weights", "merged", "frozen"])
+def test_batch_norm_follows_the_batches_whenever_the_base_is_trained(then, hybrid, mode):
+    net = normalized(hybrid)
+    adapt(net, gc.parametrize(net, "0.weight", maps.WeightNorm()), normal(8, 6))
+    assert_close(net[1].running_mean, np.zeros(4), 0)
+    if then == "merged":
+        gc.unparametrize(net, "0.weight")
+    net = gc.freeze(net) if then == "frozen" else net
+    train(net, Trainer(net.collect_params(), "sgd"))
+    assert np.abs(numpy(net[1].running_mean)).min() > 0
