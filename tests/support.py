@@ -71,7 +71,7 @@ def sequential(*layers):
 
 
 def nudge(param, size=0.05):
-    """Move a weight off its manifold by about `size` of its norm, and leave it there: A(W) then differs from W."""
+    """Move a weight off its manifold by about `size` of its norm, and leave it there, where A(W) is not W."""
     if getattr(param, "is_constrained", False):
         param.restore = False
     values = numpy(param)
@@ -87,6 +87,11 @@ def parameter(net, path):
 def nudge_constrained(net):
     for path in gluon_cdopt.feasibility_report(net):
         nudge(parameter(net, path))
+
+
+def restore_again(net):
+    for path in gluon_cdopt.feasibility_report(net):
+        parameter(net, path).restore = True
 
 
 def repickled(value):

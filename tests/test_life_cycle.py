@@ -84,6 +84,13 @@ class Life:
             self.raw[path] = numpy(parameter(self.net, path))
             assert self.violation(path, self.raw[path]) < 1e-5
 
+    def set_restore(self, value):
+        for path in gc.feasibility_report(self.net):
+            parameter(self.net, path).restore = value
+        if value:
+            gc.project(self.net)
+            self.accept_projected(WEIGHTS)
+
     def backward(self):
         x = self.batch()
         with mx.autograd.record():
@@ -111,7 +118,8 @@ class Life:
                 nudge(parameter(self.net, path), 0.02)
         self.raw = snapshot(self.net)
 
-    def stock_step(self):
+    def penalty_step(self):
+        self.set_restore(False)
         self.backward()
         for path in self.raw:
             self.raw[path] = self.raw[path] - 0.01 * numpy(parameter(self.net, path).grad())
@@ -120,8 +128,9 @@ class Life:
         self.raw = snapshot(self.net)
 
     def step(self):
+        self.set_restore(True)
         self.backward()
-        gc.ManifoldTrainer(self.net.collect_params(), "adam", {"learning_rate": 0.1}).step(1)
+        mx.gluon.Trainer(self.net.collect_params(), "adam", {"learning_rate": 0.1}).step(1)
         before, self.raw = self.raw, snapshot(self.net)
         for path in WEIGHTS:
             assert np.any(self.raw[path] != before[path])
@@ -165,6 +174,7 @@ class Life:
     def load(self):
         raw, manifolds = self.saved
         if all(self.manifolds[path] in (Euclidean, manifolds[path]) for path in WEIGHTS):
+            self.set_restore(False)  # It may have been saved far off.
             self.net.load_parameters(str(self.folder / "saved"), self.ctx, cast_dtype=True)
             self.raw = {path: values.astype(self.dtype) for path, values in raw.items()}
 
@@ -184,7 +194,7 @@ class Life:
         self.net.collect_params().reset_ctx(self.ctx)
 
 
-ACTIONS = [Life.initialize, Life.hybridize, Life.drift, Life.stock_step, Life.step, Life.constrain]
+ACTIONS = [Life.initialize, Life.hybridize, Life.drift, Life.penalty_step, Life.step, Life.constrain]
 ACTIONS += [Life.unconstrain, Life.freeze, Life.copy, Life.save, Life.load, Life.export, Life.cast]
 ACTIONS += [Life.reset_ctx, Life.drift, Life.constrain]
 

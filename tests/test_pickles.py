@@ -7,7 +7,7 @@ from gluon_cdopt.lipschitz import lipschitz_bound
 from gluon_cdopt.manifolds import GeneralizedStiefel, Stiefel
 from tests import pickled
 from tests.oracles import effective_rows
-from tests.support import ROOT, array, assert_close, assert_same_weights, normal, nudge, numpy, snapshot
+from tests.support import ROOT, array, assert_close, assert_same_weights, normal, nudge, numpy, restore_again, snapshot
 
 import mxnet as mx
 import numpy as np
@@ -83,6 +83,7 @@ def test_a_deferred_block_finds_its_shapes(load, initialized, hybrid):
     nudge(net[0].weight), nudge(net[1].weight)
     first = effective_rows(GeneralizedStiefel, numpy(net[0].weight), B=pickled.METRIC)
     assert_close(net(x), np.tanh(numpy(x) @ first.T) @ effective_rows(Stiefel, numpy(net[1].weight)).T)
+    restore_again(net)
     assert_trains(net, [x])
 
 

@@ -1,5 +1,6 @@
 """Resuming from checkpoints, and opening what each release saved."""
 
+from gluon_cdopt import ManifoldTrainer
 from gluon_cdopt._kernels import MAX_COLUMNS_WITHOUT_PROBES
 from tests import resumable
 from tests.support import ROOT, array, assert_close, assert_same_weights, load_export, ready, run_python
@@ -30,7 +31,23 @@ def test_a_released_checkpoint_gives_the_same_outputs(folder):
 
 @each_release
 def test_a_released_trainer_state_resumes(folder):
-    assert_same_weights(resumable.second_half(folder), dict(np.load(folder / "final.npz")), 1e-4)
+    expected, fresh = dict(np.load(folder / "final.npz")), resumable.start(4, "adam")
+    fresh[0].load_parameters(str(folder / "checkpoint.params"))
+    ends = resumable.second_half(folder), resumable.train(*fresh, resumable.BATCHES[10:])
+    resumed, restarted = (sum(np.sum((end[name] - expected[name]) ** 2) for name in end) for end in ends)
+    assert resumed < restarted / 100  # Not zero, since releases restore at different moments.
+
+
+@each_release
+def test_a_released_trainer_state_is_read_as_gluon_reads_it(folder):
+    def resume(trainer_class):
+        net = resumable.penalized()
+        net.load_parameters(str(folder / "checkpoint.params"))
+        trainer = trainer_class(net.collect_params(), "adam")
+        trainer.load_states(str(folder / "trainer.states"))
+        return resumable.train(net, trainer, resumable.BATCHES[10:])
+
+    assert_same_weights(resume(ManifoldTrainer), resume(mx.gluon.Trainer))
 
 
 @each_release
@@ -41,7 +58,6 @@ def test_a_released_export_runs(folder, prefix):
 
 
 @since_0_2
-@pytest.mark.filterwarnings("ignore:.* was loaded off")
 def test_a_stock_trainers_states_resume(folder):
     net, trainer = resumable.start(4, "adam", mx.gluon.Trainer)
     net.load_parameters(str(folder / "stock.params"))
@@ -56,7 +72,6 @@ def test_a_stock_trainers_states_resume(folder):
 
 
 @since_0_2
-@pytest.mark.filterwarnings("ignore:.* was loaded off")
 def test_a_far_checkpoint_predicts_what_it_did_under_the_penalty_alone(folder, hybrid):
     net = resumable.penalized()
     net.hybridize(hybrid)

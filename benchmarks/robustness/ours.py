@@ -15,7 +15,8 @@ from mxnet.ndarray import NDArray
 
 def _layer(task: grid.Task, shape: tuple[int, ...], penalty_param: float) -> nn.HybridBlock:
     units, width, *kernel = shape
-    constraint = {"manifold_class": getattr(gc.manifolds, task.manifold), "penalty_param": penalty_param}
+    manifold = getattr(gc.manifolds, task.manifold)
+    constraint = {"manifold_class": manifold, "penalty_param": penalty_param, "restore": not penalty_param}
     if task.layer == "bilinear":
         return gc.ManifoldBilinear(width, width, units, bias=task.use_bias, **constraint)
     if task.layer == "convolution":

@@ -81,7 +81,7 @@ def _get_graph(stock: Method, block: HybridBlock, *args: Any) -> Any:
     arrays = [x for x in _flatten(args, "input")[0] if x is not None]
     names = [f"data{i}" for i in range(len(arrays))] if len(arrays) > 1 else ["data"]
     known = {name: describe(x) for name, x in zip(names, arrays) if isinstance(x, NDArray)}
-    block._traced_on = dict(known)
+    traced_on = dict(known)
     current = Trace(known, is_sketching=not block._active, is_provisional=not block._active)
 
     def run() -> Any:
@@ -94,6 +94,7 @@ def _get_graph(stock: Method, block: HybridBlock, *args: Any) -> Any:
         return inputs, tracing.finish(current, output)
 
     graph = scope.within(tracing.trace, current, run)
+    block._traced_on = traced_on if current.is_ours else {}
     if current.outside:
         tracing.add_by_name(dict(current.outside), block.collect_params().values())
     if current.is_ours and not current.is_provisional:
@@ -130,7 +131,27 @@ def _call_cached_op(stock: Method, block: HybridBlock, *args: Any) -> Any:
             drop_if_stale(block)
             if block._cached_op is None:
                 block._build_cache(*args)
-    return scope.feeding(stock, block, *args)
+    if not (traced_on := vars(block).get("_traced_on")):
+        return scope.feeding(stock, block, *args)
+    # An input that the graph cannot take goes to the layers, which cast it or say what is wrong with it.
+    if not (mx.npx.is_np_shape() and any(0 in x.shape for x in _arrays_in(args))):
+        try:
+            return scope.feeding(stock, block, *args)
+        except mx.MXNetError:
+            if [x.dtype for x in _arrays_in(args)] == [first.dtype for first in traced_on.values()]:
+                raise
+    return HybridBlock.forward(twin_of(block, _active=False), *args)
+
+
+def _arrays_in(args: Any) -> list[NDArray]:
+    return [x for x in _flatten(args, "input")[0] if isinstance(x, NDArray)]
+
+
+def twin_of(block: HybridBlock, **changes: Any) -> HybridBlock:
+    """A shallow copy. The block itself must keep its graph, which another thread may be running."""
+    twin = object.__new__(type(block))
+    vars(twin).update(vars(block), **changes)
+    return twin
 
 
 @replaces(HybridBlock, "export")

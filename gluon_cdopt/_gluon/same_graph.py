@@ -29,9 +29,7 @@ def is_current(block: Block) -> bool:
         return False
     if not block._cached_graph:
         return True
-    # The block itself keeps its graph, which another thread may be running.
-    twin = object.__new__(type(block))
-    vars(twin).update(vars(block), _cached_graph=(), _cached_op=None, _cached_op_args=[])
+    twin = graphs.twin_of(block, _cached_graph=(), _cached_op=None, _cached_op_args=[])
     inputs, output = block._cached_graph
     known = getattr(block, "_traced_on", {})  # Our layers choose their forms by these shapes.
     described = [known.get(x.name, Description((1,))) for x in inputs]

@@ -206,7 +206,9 @@ class Manifold:
             return next((i for i, base in enumerate(cls.__mro__) if name in vars(base)), math.inf)
 
         for name in [name for name, basis in _SHORT_CUTS.items() if min(map(depth, basis)) < depth(name)]:
-            setattr(cls, name, vars(Manifold)[name])
+            # A base with no constraint of its own offers its short cuts to the classes that write one.
+            source = cls.__mro__[int(depth(name))]
+            setattr(cls, name, vars(source if getattr(source, "C", None) is Manifold.C else Manifold)[name])
 
     def __init__(self, var_shape: Any) -> None:
         self.var_shape = _checks.shape("var_shape", var_shape)

@@ -40,7 +40,7 @@ class DoublyStochastic(Probabilities):
         for axis in (-1, -2):
             # Spreading a rounding error would make zeros negative. Adding 23 rounds it away in any dtype.
             excess = (X.sum(axis=axis, keepdims=True) + 23) - 24
-            excess = excess - stop_gradient(excess).clip(-2 * SUM_ERROR, 2 * SUM_ERROR)
+            excess = excess - stop_gradient(excess * (excess.abs() <= 2 * SUM_ERROR))
             X = operators(X).broadcast_sub(X, excess / self.var_shape[-1])
         return X
 

@@ -70,10 +70,12 @@ class Solver:
         best, x, ending = self._search(start, fixed_beta)
         if ending not in (Ending.STALLED, Ending.BUDGET):
             return best, ending
+        may_step = not self.is_loose or best.slope <= self.threshold
         try:
-            ending = self._finish(
-                x, length(start), may_step=not self.is_loose or best.slope <= self.threshold
-            )
+            for _ in range(MAX_STRAYS):
+                if (ending := self._finish(x, length(start), may_step)) is not Ending.STRAYED or fixed_beta:
+                    break
+                x, self.beta = best.x, self.beta * BETA_GROWTH
         except _Interrupted as interruption:
             (ending,) = interruption.args
         end = self._candidate(self._iterate.x)

@@ -16,12 +16,13 @@ import mxnet as mx, mxnet.gluon.contrib.estimator
 
 def attributes():
     modules = [module for name, module in sys.modules.items() if name.split(".")[0] == "mxnet"]
-    classes = [c for m in modules for c in vars(m).values() if inspect.isclass(c) and "mxnet" in str(c.__module__)]
+    classes = [c for m in modules for c in vars(m).values() if inspect.isclass(c) and "mxnet" in repr(c)]
     return {(owner, name): value for owner in modules + classes for name, value in vars(owner).items()}
 
 def changes():
-    now, caches = attributes(), ("__slotnames__", "__warningregistry__", "__annotations__")
-    keys = [key for key in {**before, **now} if now.get(key) is not before.get(key) and key[1] not in caches]
+    now, caches = attributes(), ("__slotnames__", "__warningregistry__", "__annotations__", "_INT64_TENSOR")
+    keys = [key for key in {**before, **now} if now.get(key) is not before.get(key)]
+    keys = [key for key in keys if not key[1].startswith(caches)]
     print(sorted(f"{owner.__name__}.{name}" for owner, name in keys))
 
 before = attributes()

@@ -186,7 +186,7 @@ def test_inference_on_an_untouched_weight_makes_no_check_and_no_read(before, hyb
     reads = [count_calls(monkeypatch, mx.nd.NDArray, name) for name in ("asnumpy", "wait_to_read")]
     net(x), net(x)
     assert [checks, *reads] == [[], [], []]
-    net[0].weight.data(), net(x)
+    in_place(net[0].weight, np.eye(4)[::-1]), net(x)
     assert checks and any(reads)
 
 

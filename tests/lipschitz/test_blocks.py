@@ -102,7 +102,5 @@ def test_they_freeze_pickle_and_export(Conv, shape, mode, tmp_path):
     frozen.export(str(tmp_path / "net"))
     for other in frozen, load_export(tmp_path), repickled(gc.freeze(frozen)):
         assert_close(other(x), net(x), 1e-4)
-    files = [str(tmp_path / name) for name in ("net-symbol.json", "net-0000.params", "net.onnx")]
-    any_batch = {"dynamic": True, "dynamic_input_shapes": [(None, *shape)]}
-    mx.onnx.export_model(*files[:2], [(2, *shape)], [np.float32], files[2], **any_batch)
-    assert_close(onnxruntime.InferenceSession(files[2]).run(None, {"data": x.asnumpy()})[0], frozen(x))
+    gc.export_onnx(net, path := str(tmp_path / "net.onnx"), x[:2])
+    assert_close(onnxruntime.InferenceSession(path).run(None, {"data": x.asnumpy()})[0], frozen(x))

@@ -16,13 +16,11 @@ BOUNDED = [case for case in CASES if case[0].has_inequalities]
 
 
 class Weights(mx.gluon.Block):
-    """Two weights, so that the trainer stacks them."""
-
     def __init__(self, cls, shape, args, dtype="float32", beta=0):
         super().__init__()
         self.a, self.b = (self.params.get(name, shape=shape, dtype=dtype) for name in "ab")
         for name in "ab":
-            layout = {"weight_var_transfer": transfers.identity, "manifold_args": args}
+            layout = {"weight_var_transfer": transfers.identity, "manifold_args": args, "restore": not beta}
             constrain(self, name, cls, penalty_param=beta, **layout)
         self.initialize()
 
@@ -36,6 +34,16 @@ def fit(net, trainer, target, steps, penalty=lambda net: 0):
             loss = net(target) + penalty(net)
         loss.backward()
         trainer.step(1)
+
+
+@over(BOUNDED)
+def test_a_subclass_with_another_constraint_loses_the_short_cuts(cls, shape, args):
+    class Shifted(cls):
+        def C(self, X):
+            return super().C(X - 1)
+
+    assert cls.any_batch and cls.restore is not m.Manifold.restore
+    assert not Shifted.any_batch and Shifted.restore is m.Manifold.restore
 
 
 @over(BOUNDED)

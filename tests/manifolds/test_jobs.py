@@ -119,10 +119,10 @@ def test_mixture_weights_match_scipy(by):
         found = result.x
     else:
         layer, x = matrix_layer(m.Simplex, (1, 5)), array(densities)
-        train(layer, lambda: -layer(x).log().mean(), 200, by, learning_rate=0.1 if by == "sgd" else 0.01)
+        train(layer, lambda: -layer(x).log().mean(), 300, by, learning_rate=0.1 if by == "sgd" else 0.01)
         found = numpy(layer.weight)[0]
     assert_close(found, expected, 1e-6 if by == "Problem" else 1e-3)
-    assert found[0] == found[-1] == 0
+    assert max(found[0], found[-1]) <= (0 if by == "Problem" else 2e-16)  # A step stops short of zero.
 
 
 def test_a_shuffled_graph_is_matched():

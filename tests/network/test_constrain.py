@@ -101,7 +101,7 @@ def test_a_constrained_stock_layer_equals_its_twin(case, hybrid, tmp_path):
     )
     twin(*inputs), stock(*inputs)
     for name in feasibility_report(twin):
-        constrain(stock, name, Stiefel)
+        constrain(stock, name, Stiefel, restore=False)
     for param in twin.collect_params().values():
         nudge(param)
     expected = plain_copy(twin, case.effective)(*inputs)
@@ -155,7 +155,7 @@ def test_every_convolution_of_resnet18():
     keys = list(snapshot(net))
     names = [name for name, values in snapshot(net).items() if values.ndim == 4]
     for name in names:
-        constrain(net, name, Stiefel)
+        constrain(net, name, Stiefel, restore=False)
     report = feasibility_report(net)
     assert len(report) == 20 and max(row.raw for row in report.values()) < 1e-4
     on_manifold = numpy(net(x))
@@ -289,7 +289,7 @@ def test_a_pattern_constrains_all_of_its_matches_or_none(pattern, cls, cause):
 def test_unconstrain_takes_a_pattern():
     net = features_and_head()
     net(normal(2, 6))
-    constrain(net, "*.weight", Stiefel)
+    constrain(net, "*.weight", Stiefel, restore=False)
     good = numpy(net.features[2].weight)
     net.features[2].weight.set_data(array(0 * good))
     with pytest.raises(InfeasibleWeightError, match="features.2.weight"):

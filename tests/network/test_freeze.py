@@ -46,9 +46,10 @@ def test_a_net_trains_on_after_freeze_and_leaves_the_copy_alone(mode, hybrid):
 def test_freeze_refuses_a_drifted_weight(scale):
     net = ready(stiefel_net())
     net(normal(4, 5))
+    net[0].weight.restore = False
     net[0].weight.set_data(net[0].weight.data() * scale)
     before = numpy(net[0].weight)
-    with pytest.raises(InfeasibleWeightError, match="0.weight has drifted.*ManifoldTrainer") as caught:
+    with pytest.raises(InfeasibleWeightError, match="0.weight is far off.*(project|checkpoint)") as caught:
         freeze(net)
     assert caught.value.violation == pytest.approx(abs(scale**2 - 1) * np.sqrt(3), rel=1e-4, nan_ok=True)
     np.testing.assert_array_equal(numpy(net[0].weight), before)

@@ -23,6 +23,7 @@ from tests.support import (
     nudge,
     numpy,
     ready,
+    restore_again,
     repickled,
     run_python,
     snapshot,
@@ -139,6 +140,7 @@ def test_other_families_compute_train_and_freeze(case, mode):
         net, inputs = assert_uses_the_effective_weight(
             case, cls, index % 4 < 2, "float32", manifold_args=args
         )
+        restore_again(net)
         take_step(net, inputs, ManifoldTrainer(net.collect_params(), "adam", {"learning_rate": 1}))
         assert max(row.effective for row in feasibility_report(net).values()) <= 1e-3
         assert_close(freeze(net)(*inputs), net(*inputs), 1e-2)
@@ -226,7 +228,7 @@ def test_the_trainer_keeps_it_feasible(case, mode, hybrid):
 def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
     layer = drifted(case, False, case.inputs()).layer
     layer.save_parameters(str(tmp_path / "layer"))
-    for loaded in case.build(), ready(case.build()):
+    for loaded in case.build(restore=False), ready(case.build(restore=False)):
         loaded.load_parameters(str(tmp_path / "layer"))
         Parent(loaded)(*case.inputs())
         assert_same_weights(snapshot(loaded), snapshot(layer))
@@ -342,6 +344,7 @@ def test_a_twin_takes_the_arguments_of_the_stock_layer(case):
     assert set(ours) - set(theirs) == {
         "manifold_class",
         "penalty_param",
+        "restore",
         "weight_var_transfer",
         "manifold_args",
     }

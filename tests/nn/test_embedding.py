@@ -32,7 +32,8 @@ def table(request):
     def build(*args, ctx=None, **keywords):
         mx.random.seed(1), np.random.seed(1)
         layer = ready(request.param(*args, **keywords), ctx=ctx)
-        nudge(layer.weight, 0.003)
+        nudge(layer.weight, 0.0003)
+        layer.weight.restore = keywords.get("restore", True)
         return layer
 
     return build

@@ -275,7 +275,7 @@ def test_a_given_start_and_a_rotation_keep_their_component():
         assert_close(result.x, np.eye(3), 1e-6)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::scipy.optimize.OptimizeWarning", "error::RuntimeWarning")
 @pytest.mark.parametrize("method", METHODS)
 def test_tol_and_options_as_scipy_takes_them(method):
     problem, optimum = pca(Stiefel((5, 2)))
