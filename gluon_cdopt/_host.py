@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import SimpleNamespace
 
 import mxnet as mx
 import numpy as np
@@ -17,61 +17,57 @@ def is_on_host(array: NDArray) -> bool:
     return array.context.device_type != "gpu"
 
 
-class _Memory:
-    """What NumPy needs to view an array that no operator is using. It keeps the array alive."""
+class View:
+    """One dense array's values in NumPy. Keeping the view spares asking MXNet for all but the address."""
 
-    def __init__(self, array: NDArray, is_read_only: bool) -> None:
-        address = ctypes.c_void_p()
-        check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))  # This undoes MKLDNN's layout.
-        self.array = array
-        self.__array_interface__ = {
-            "data": (address.value or 1, is_read_only),  # An empty array has no address.
-            "shape": array.shape,
-            "typestr": np.dtype(array.dtype).str,
-            "version": 3,
-        }
+    def __init__(self, array: NDArray) -> None:
+        self.array, self.is_on_host = array, is_on_host(array)
+        self._source, self._address = array, ctypes.c_void_p()
+        self._values: tuple[int | None, np.ndarray] | None = None
 
+    def read(self, is_shared: bool = True) -> np.ndarray:
+        """Wait for the values. They are valid until the next operator that uses the array.
 
-def _views(arrays: Sequence[NDArray], is_shared: bool, is_read_only: bool) -> list[np.ndarray]:
-    for array in arrays:
+        Afterwards it is not in MKLDNN's layout, in which some take no write. Pass ``is_shared=False``
+        if no operator has been asked to read it since it was written, which spares a wait.
+        """
+        if not self.is_on_host:
+            self._source = self.array.copyto(mx.cpu())
+        source = self._source
         if is_shared:  # A queued reader must not see a write, and may itself ask for MKLDNN's layout.
-            check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
-        array.wait_to_read()
-    return [np.asarray(_Memory(array, is_read_only)) for array in arrays]
+            check_call(_LIB.MXNDArrayWaitToWrite(source.handle))
+        source.wait_to_read()
+        check_call(_LIB.MXNDArrayGetData(source.handle, ctypes.byref(self._address)))  # Undoes that layout.
+        if self._values is None or self._values[0] != self._address.value:
+            data = (self._address.value or 1, False)  # An empty array has no address.
+            interface = {"data": data, "shape": source.shape, "typestr": np.dtype(source.dtype).str}
+            memory = SimpleNamespace(__array_interface__={**interface, "version": 3}, keeps_alive=source)
+            self._values = self._address.value, np.asarray(memory)
+        return self._values[1]
+
+    def write_back(self) -> None:
+        """Make what was written to the values count."""
+        if not self.is_on_host:
+            self._source.copyto(self.array)
+
+    def sum_of_squares(self) -> float:
+        """In float32 or wider. From a GPU, only the sum is fetched."""
+        if self.is_on_host:
+            flat, library = self.read(is_shared=False).ravel(), np
+        else:
+            flat, library = self.array.reshape((-1,)), mx.nd
+        wide = flat.astype("float32") if flat.dtype == np.float16 else flat
+        return float(library.dot(wide, wide) if self.is_on_host else library.dot(wide, wide).asscalar())
 
 
-def _in_host_memory(arrays: Sequence[NDArray]) -> list[NDArray]:
-    return [array if is_on_host(array) else array.copyto(mx.cpu()) for array in arrays]
-
-
-def on_host(arrays: Sequence[NDArray], is_shared: bool = True) -> list[np.ndarray]:
-    """The values of dense arrays, read-only, and valid until the next operator that uses them.
-
-    Afterwards none is in MKLDNN's layout, in which some take no write. Pass ``is_shared=False`` for
-    arrays that no operator has been asked to read since they were written, which spares a wait.
-    """
-    return _views(_in_host_memory(arrays), is_shared, is_read_only=True)
+def on_host(arrays: Sequence[NDArray]) -> list[np.ndarray]:
+    """What `View.read` gives for each. It is not to be written to."""
+    return [View(array).read() for array in arrays]
 
 
 @contextlib.contextmanager
-def editing(arrays: Sequence[NDArray], is_shared: bool = True) -> Iterator[list[np.ndarray]]:
-    """As `on_host`, but what is written to the NumPy arrays inside is in `arrays` afterwards."""
-    sources = _in_host_memory(arrays)
-    yield _views(sources, is_shared, is_read_only=False)
-    for source, array in zip(sources, arrays):
-        if source is not array:
-            source.copyto(array)
-
-
-def sums_of_squares(arrays: Sequence[NDArray]) -> list[float]:
-    """Of each dense array, in float32 or wider. From a GPU, only the sums are fetched."""
-
-    def total(flat: Any, library: Any) -> Any:
-        wide = flat.astype("float32") if flat.dtype == np.float16 else flat
-        return library.dot(wide, wide)
-
-    with np.errstate(all="ignore"):
-        if all(map(is_on_host, arrays[:1])):
-            return [float(total(values.ravel(), np)) for values in on_host(arrays, is_shared=False)]
-    totals = [total(array.reshape((-1,)), mx.nd) if array.size else None for array in arrays]
-    return [0.0 if array is None else float(array.asscalar()) for array in totals]
+def editing(array: NDArray) -> Iterator[np.ndarray]:
+    """The values of an array that no operator is reading. What is written to them is in it afterwards."""
+    view = View(array)
+    yield view.read(is_shared=False)
+    view.write_back()

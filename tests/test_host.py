@@ -15,7 +15,7 @@ def test_an_edit_comes_after_the_queued_operators_and_before_later_ones(is_on_ho
     x, load = mx.nd.zeros((3, 1), dtype=dtype), mx.nd.ones((300, 300), dtype=dtype)
     for value in range(5):
         late_reader = x + 0 * mx.nd.dot(load, load)[0, 0]
-        with _host.editing([x]) as (view,):
+        with _host.editing(x) as view:
             view += 1
         assert_close(late_reader, np.full((3, 1), value), 0)
         assert_close(x * 1, np.full((3, 1), value + 1), 0)

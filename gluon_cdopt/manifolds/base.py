@@ -23,6 +23,8 @@ from . import _numerical
 MAX_RESTORING_PASSES = 12
 # Restoring that moves a point by more than this share of its norm is no longer a correction.
 MAX_CORRECTION = 0.1
+# What rounding may hide of a step's squared length, when it is taken from products of whole weights.
+LENGTH_MARGIN = 1e-4
 # From this length, a call of BLAS for each row is faster than NumPy's own loop.
 MIN_ROW_FOR_BLAS = 64
 
@@ -75,8 +77,9 @@ def in_numpy(method: Callable[..., Any]) -> Any:
 
     @functools.wraps(method)
     def on_either(self: Manifold, *args: Any, **kwargs: Any) -> Any:
-        given = [x for x in (*args, *kwargs.values()) if isinstance(x, NDArray)]
-        if not given:
+        if args and type(args[0]) is np.ndarray:
+            return method(self, *args, **kwargs)
+        if not (given := [x for x in (*args, *kwargs.values()) if isinstance(x, NDArray)]):
             return method(self, *args, **kwargs)
         with np.errstate(all="ignore"):
             end = method(self, *map(_to_numpy, args), **{k: _to_numpy(x) for k, x in kwargs.items()})
@@ -342,6 +345,10 @@ class Manifold:
 
         An override is given legacy MXNet arrays of shape `var_shape`, unless it is marked `in_numpy`.
         """
+        if old.size == self.block_size:  # Three products can show that it fits, and write nothing.
+            size, overlap, end = float(np.vdot(old, old)), float(np.vdot(old, new)), float(np.vdot(new, new))
+            if size - 2 * overlap + end <= (fraction**2 - LENGTH_MARGIN) * size:
+                return new
         start, step = old.reshape(-1, self.block_size), new.reshape(-1, self.block_size)
         step -= start
         allowed, squares = fraction**2 * row_products(start, start), row_products(step, step)

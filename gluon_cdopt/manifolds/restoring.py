@@ -29,7 +29,7 @@ def restored(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
     with mx.autograd.pause(), np.errstate(all="ignore"):
         start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's layout.
         point = mx.nd.empty(values.shape, values.context, values.dtype)
-        with editing([point], is_shared=False) as (X,):
+        with editing(point) as X:
             X[...] = start
             if (end := manifold.restore(X, tolerance)) is not None:
                 if end is not X:

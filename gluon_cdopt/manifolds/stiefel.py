@@ -31,6 +31,8 @@ def _probes(width: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _squares(members: np.ndarray) -> np.ndarray:
+    if len(members) == 1:
+        return np.vdot(members, members)[None]
     flat = members.reshape(len(members), -1)
     return row_products(flat, flat)[:, 0]
 
@@ -146,13 +148,12 @@ class Stiefel(GramManifold):
         else:
             residual = self._residual(X)
             size = drift = _squares(residual)
-            if not size.max() <= tolerance:
+            if not (total := sum(size.tolist())) <= tolerance:
                 drift = np.sqrt(_squares(residual @ residual))
+            elif is_within(total, total, tolerance):  # The usual case, in the fewest calls.
+                return X
         worst = float(drift.max())
-        if (
-            is_within(float(size.max()), worst, tolerance)
-            or (stays := is_within(size, drift, tolerance)).all()
-        ):
+        if (stays := is_within(size, drift, tolerance)).all():
             return X
         if not (passes and math.isfinite(worst)):
             return None

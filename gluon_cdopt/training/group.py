@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from mxnet.ndarray import NDArray
 from .._gluon.blocks import has_sparse_gradient
 from .._gluon.parameter import is_restored, stored, stored_gradient
 from .._gluon.updater import set_rows
-from .._host import editing, on_host
+from .._host import View
 from ..constraint import Constraint
 from ..manifolds import Manifold
 
@@ -70,14 +69,18 @@ class Group:
 
     weight: NDArray
     gradient: NDArray
+    momentum: NDArray
     manifold: Manifold
 
     def __init__(self, params: list[Parameter]) -> None:
         self.params, self.constraint = params, _kept_constraint(params[0])
         self.rows: NDArray | None = None
         self.start: list[np.ndarray] = []
+        self.is_sparse = has_sparse_gradient(params[0])
+        self._views: dict[str, list[View]] = {}
         if (constraint := self.constraint) is not None:
             is_batch = constraint.can_stack and len(params) * constraint.gates > 1
+            self._is_reshape = constraint.is_reshape
             self._whole = constraint.for_stack(len(params)) if is_batch else constraint.working_manifold
 
     def _joined(self, arrays: list[NDArray]) -> NDArray:
@@ -97,46 +100,52 @@ class Group:
         assert self.constraint is not None
         # `share` is the part of the tolerance that each member of a variable may use.
         self.rows, self.manifold, self.share = None, self._whole, self.constraint.gates**-0.5
-        if has_sparse_gradient(self.params[0]):
+        if self.is_sparse:
             if moves_only_given_rows and self.constraint.is_row_wise and self.gradient.indices.size:
                 self.rows = self.gradient.indices
                 self.manifold, self.share = self.constraint.for_rows(len(self.rows)), len(self.weight) ** -0.5
             elif not moves_only_given_rows or self.gradient.indices.size:
                 self.gradient = self.gradient.tostype("default")
-        variables = self.variables(self.weight)
+        variables = self.variables("weight")
         if [X.shape for X in variables] != [X.shape for X in self.start]:
             self.start = list(map(np.empty_like, variables))  # Fresh memory costs more than the copy.
         for kept, X in zip(self.start, variables):
             kept[...] = X
 
-    def _gathered(self, array: NDArray) -> list[NDArray]:
+    def _viewed(self, name: str, arrays: list[NDArray]) -> list[View]:
+        views = self._views.get(name)
+        if not views or views[0].array is not arrays[0]:
+            views = self._views[name] = list(map(View, arrays))
+        return views
+
+    def squared_gradient_norm(self) -> float:
+        values = self.gradient.data if self.is_sparse else self.gradient
+        return self._viewed("screened", [values])[0].sum_of_squares() if not self.is_sparse or values.size else 0
+
+    def variables(self, name: str, is_shared: bool = True) -> list[np.ndarray]:
+        """Those of "weight", "gradient" or "momentum". What is written to them counts after `write_back`."""
         assert self.constraint is not None
+        array = getattr(self, name)
         if self.rows is not None:
-            return [array.take(self.rows) if array.stype == "default" else array.data]
-        array = array if array.stype == "default" else array.tostype("default")
-        return [array] if self.constraint.is_reshape else self.constraint.variables(array.copy())
-
-    def _as_variables(self, values: list[np.ndarray]) -> list[np.ndarray]:
-        return [X for joined in values for X in joined.reshape(-1, *self.manifold.var_shape)]
-
-    def variables(self, array: NDArray) -> list[np.ndarray]:
-        """The read-only variables of an array that is laid out as `weight` is."""
-        return self._as_variables(on_host(self._gathered(array)))
-
-    @contextlib.contextmanager
-    def editing(self, array: NDArray, is_shared: bool = True) -> Iterator[list[np.ndarray]]:
-        """As `variables`, but what is written to them is in `array` afterwards."""
-        assert self.constraint is not None
-        gathered = self._gathered(array)
-        with editing(gathered, is_shared) as values:
-            yield self._as_variables(values)
-        if self.rows is None:
-            if gathered[0] is not array:
-                self.constraint.weight(gathered).copyto(array)
-        elif array.stype == "default":
-            set_rows(array, self.rows, gathered[0])
+            arrays = [array.take(self.rows) if array.stype == "default" else array.data]
         else:
-            mx.nd.sparse.row_sparse_array((gathered[0], self.rows), array.shape, array.context).copyto(array)
+            array = array.tostype("default") if self.is_sparse and array.stype != "default" else array
+            arrays = [array] if self._is_reshape else self.constraint.variables(array.copy())
+        shape = (-1, *self.manifold.var_shape)
+        return [X for view in self._viewed(name, arrays) for X in view.read(is_shared).reshape(shape)]
+
+    def write_back(self, name: str) -> None:
+        assert self.constraint is not None
+        array, views = getattr(self, name), self._views[name]
+        for view in views:
+            view.write_back()
+        if self.rows is None:
+            if not self._is_reshape:
+                self.constraint.weight([view.array for view in views]).copyto(array)
+        elif array.stype == "default":
+            set_rows(array, self.rows, views[0].array)
+        else:
+            mx.nd.sparse.row_sparse_array((views[0].array, self.rows), array.shape, array.context).copyto(array)
 
     def pieces(self, old: np.ndarray, new: np.ndarray) -> Iterator[tuple[Parameter, Manifold, Any, Any]]:
         """Both ends of a variable's step, for each gate of each parameter in it, with their manifold."""

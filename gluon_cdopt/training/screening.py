@@ -9,24 +9,26 @@ import numpy as np
 from mxnet.gluon import Parameter
 
 from .._gluon.parameter import stored
-from .._host import sums_of_squares
 from .group import Group
 from .optimizers import squares_in_own_dtype
 
 # A weight with an entry beyond this has diverged, and a later batch will not mend it.
 DIVERGED = 1e9
+# Even float16 holds the square of this.
+HARMLESS = 255
 
 
 def unusable(groups: list[Group], optimizer: mx.optimizer.Optimizer) -> dict[Parameter, str]:
     """What is wrong with each parameter's gradient that is not finite, or whose square is not."""
-    gradients = [g.gradient if g.gradient.stype == "default" else g.gradient.data for g in groups]
     not_finite, too_large = {}, {}
-    for group, gradient, total in zip(groups, gradients, sums_of_squares(gradients)):
+    for group in groups:
+        if (length := math.sqrt(group.squared_gradient_norm()) * optimizer.rescale_grad) <= HARMLESS:
+            continue
         # Optimizers square the gradient, and a state that has overflowed never recovers.
         dtype = np.result_type(group.params[0].dtype, "f2" if squares_in_own_dtype(optimizer) else "f4")
-        limit = math.sqrt(np.finfo(dtype).max)
-        if math.sqrt(total) * optimizer.rescale_grad <= limit:
+        if length <= (limit := math.sqrt(np.finfo(dtype).max)):
             continue
+        gradient = group.gradient.data if group.is_sparse else group.gradient
         for param, values in zip(group.params, gradient.asnumpy().reshape(len(group.params), -1)):
             largest = float(np.abs(values).max())
             if not math.isfinite(largest):

@@ -32,14 +32,15 @@ def take_step(groups: list[Group], updater: StackingUpdater, max_step: float, to
         steps = [(group.params, group.gradient, group.weight) for group in groups]
         updater.update(steps, without_decay=decayed)
         for group in kept:
-            with group.editing(group.weight, is_shared=not updater.is_entrywise) as ends:
-                _even_out_rates(group, ends, updater)
-                _cap_and_restore(group, ends, max_step * group.params[0].lr_mult, tolerance * group.share)
+            ends = group.variables("weight", is_shared=not updater.is_entrywise)
+            _even_out_rates(group, ends, updater)
+            _cap_and_restore(group, ends, max_step * group.params[0].lr_mult, tolerance * group.share)
+            group.write_back("weight")
     except BaseException:  # A notebook's stop button too.
         for group in kept:
-            with group.editing(group.weight) as ends:
-                for old, new in zip(group.start, ends):
-                    new[...] = old
+            for old, new in zip(group.start, group.variables("weight")):
+                new[...] = old
+            group.write_back("weight")
         raise
     for group in groups:
         group.store()
@@ -55,14 +56,14 @@ def _add_decay(group: Group, optimizer: mx.optimizer.Optimizer) -> list[Paramete
         return []
     if not manifold.has_constant_norm and optimizer.rescale_grad and _has_gradient(group):
         group.gradient = group.gradient.copy()
-        with group.editing(group.gradient) as gradients:
-            for start, gradient in zip(group.start, gradients):
-                X = from_numpy(start, ctx=mx.cpu())
-                X.attach_grad()
-                with mx.autograd.record():
-                    loss = manifold.A(X).square()
-                loss.backward()
-                gradient += decay / (2 * optimizer.rescale_grad) * X.grad.asnumpy()
+        for start, gradient in zip(group.start, group.variables("gradient")):
+            X = from_numpy(start, ctx=mx.cpu())
+            X.attach_grad()
+            with mx.autograd.record():
+                loss = manifold.A(X).square()
+            loss.backward()
+            gradient += decay / (2 * optimizer.rescale_grad) * X.grad.asnumpy()
+        group.write_back("gradient")
     return group.params
 
 
@@ -73,9 +74,9 @@ def _has_gradient(group: Group) -> bool:
 def _convert_to_metric(group: Group) -> None:
     if group.manifold.has_own_metric and _has_gradient(group):
         group.gradient = group.gradient.copy()
-        with group.editing(group.gradient, is_shared=False) as gradients:
-            for start, gradient in zip(group.start, gradients):
-                gradient[...] = group.manifold.riemannian_gradient(start, gradient)
+        for start, gradient in zip(group.start, group.variables("gradient", is_shared=False)):
+            gradient[...] = group.manifold.riemannian_gradient(start, gradient)
+        group.write_back("gradient")
 
 
 def _even_out_rates(group: Group, ends: list[np.ndarray], updater: StackingUpdater) -> None:
@@ -86,8 +87,8 @@ def _even_out_rates(group: Group, ends: list[np.ndarray], updater: StackingUpdat
     if not (optimizers.turns_steps(updater.optimizer, group.manifold) and _has_gradient(group)):
         return
     momentum = optimizers.momentum(updater, group.params)
-    directions = group.variables(group.gradient if momentum is None else momentum.reshape(group.weight.shape))
-    for variables in zip(group.start, ends, directions):
+    group.momentum = group.gradient if momentum is None else momentum
+    for variables in zip(group.start, ends, group.variables("momentum")):
         old, new, direction = (X.reshape(-1, group.manifold.block_size) for X in variables)
         new -= old
         squares, overlaps = row_products(direction, direction), row_products(new, direction)
