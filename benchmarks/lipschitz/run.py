@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import itertools
-import re
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import tables
 from benchmarks.harness import Entry, Workload, compare
@@ -15,81 +15,88 @@ from benchmarks.lipschitz import task
 
 from tqdm import tqdm
 
-OURS, PEERS = "gluon_cdopt", ("deel-torchlip", "orthogonium")
-PLAIN, RELU = "unconstrained", "unconstrained, ReLU"  # The second is only timed.
-CONTESTANTS = (OURS, *PEERS, PLAIN)
-SEEDS, STEPS, THREADS = (0, 1, 2), 300, (1, 2)
-# Each is a whole run with its own schedule. Our longer ones fit into the time of each peer's.
-LENGTHS = [*((name, STEPS) for name in CONTESTANTS), (OURS, 700), (OURS, 1400)]
-SCORES = ["accuracy", *(f"certified at {radius}" for radius in task.RADII)]
+OURS, PEERS, PLAIN = "gluon_cdopt", ("deel-torchlip", "orthogonium"), "unconstrained"
+SCORES = ["accuracy", *(f"certified at {radius}" for radius in task.RADII), "certify at 0.5"]
 ACCURACY_FILE, TIME_FILE = "lipschitz-accuracy.csv", "lipschitz-time.csv"
+STEPS = 300
 
 
-def _learner(contestant: str, seed: int) -> task.Learner:
-    side = "peers" if contestant in PEERS else "ours"
-    return importlib.import_module(f"benchmarks.lipschitz.{side}").learner(contestant, seed)
+class Run(NamedTuple):
+    contestant: str
+    network: str
+    optimizer: str
+    steps: int = STEPS
 
 
-def measure_accuracy(path: Path, contestants: list[str]) -> None:
+# Each has its own schedule. Our longest fits into the time of the faster peer's.
+RUNS = [
+    *(Run(name, "deep", "adam") for name in (*PEERS, OURS)),
+    Run(OURS, "deep", "muon"),
+    Run(OURS, "deep", "muon", 600),
+]
+
+
+def _learner(run: Run, seed: int) -> task.Learner:
+    side = "peers" if run.contestant in PEERS else "ours"
+    return importlib.import_module(f"benchmarks.lipschitz.{side}").learner(*run[:3], seed)
+
+
+def train(run: Run, seed: int, holds_out: bool) -> dict[str, float]:
+    learner, (training, scored) = _learner(run, seed), task.load(holds_out)
+    for arguments in tqdm(task.schedule(training, run.steps, seed), f"{run[0]}, seed {seed}", run.steps):
+        learner.step(*arguments)
+    return task.scores(learner, scored)
+
+
+def measure_accuracy(path: Path, options: argparse.Namespace) -> None:
     """Add the runs that `path` does not hold yet."""
-    key = ["contestant", "steps", "seed"]
-    done = [[row[column] for column in key] for row in tables.read(path)] if path.exists() else []
-    for (name, steps), seed in itertools.product(LENGTHS, SEEDS):
-        if name in contestants and (run := [name, str(steps), str(seed)]) not in done:
-            learner = _learner(name, seed)
-            for arguments in tqdm(task.schedule(steps, seed), f"{name}, seed {seed}", steps):
-                learner.step(*arguments)
-            figures = [f"{score:.7g}" for score in task.scores(learner)]
-            tables.update(path, [dict(zip([*key, "bound", *SCORES], run + figures))], key)
+    key = [*Run._fields, "seed"]
+    for seed, run in itertools.product(range(options.seeds), RUNS):
+        row = dict(zip(key, map(str, [*run, seed])))
+        is_done = path.exists() and any(row.items() <= other.items() for other in tables.read(path))
+        if run.contestant in options.contestants and not is_done:
+            scores = {name: f"{score:.7g}" for name, score in train(run, seed, options.hold_out).items()}
+            tables.update(path, [{**row, **scores}], key)
 
 
-def stepping(contestant: str) -> Workload:
+def stepping(run: Run) -> Workload:
     """The first steps of a real run, again and again."""
-    learner = _learner(contestant, seed=0)
-    batches = itertools.cycle(list(itertools.islice(task.schedule(STEPS, seed=0), 100)))
+    learner = _learner(run, seed=0)
+    batches = itertools.cycle(list(itertools.islice(task.schedule(task.load()[0], STEPS, seed=0), 100)))
     return Workload(lambda: learner.step(*next(batches)))
 
 
 def measure_time(path: Path) -> None:
-    entries = {
-        name: Entry("lipschitz.run", "stepping", {"contestant": name}) for name in (*CONTESTANTS, RELU)
-    }
+    runs = [Run(*kind) for kind in dict.fromkeys(run[:3] for run in [*RUNS, Run(PLAIN, "deep", "adam")])]
+    entries = {" / ".join(run[:3]): Entry("lipschitz.run", "stepping", {"run": run}) for run in runs}
     rows = [
-        {
-            "contestant": name,
-            "threads": str(threads),
-            "milliseconds": f"{result.milliseconds:.4g}",
-            "spread": f"{result.spread:.2g}",
-        }
-        for threads in THREADS
-        for name, result in compare(entries, threads, time_limit=120, seconds_per_round=1).items()
+        {"run": name, "threads": str(threads), "milliseconds": f"{result.milliseconds:.4g}"}
+        for threads in (1, 2)
+        for name, result in compare(entries, threads, time_limit=120, seconds_per_round=0.7).items()
     ]
-    tables.update(path, rows, key=["contestant", "threads"])
+    tables.update(path, rows, key=["run", "threads"])
 
 
-def _scores(runs: list[tables.Row], contestant: str, steps: int) -> list[str]:
-    """Each score's mean over the seeds, and their standard deviation; blank until all seeds have run."""
-    chosen = [run for run in runs if (run["contestant"], int(run["steps"])) == (contestant, steps)]
-    if len(chosen) < len(SEEDS):
-        return [""] * len(SCORES)
-    columns = [[float(run[score]) for run in chosen] for score in SCORES]
-    return [f"{statistics.mean(column):.1f} ± {statistics.stdev(column):.1f}" for column in columns]
+def _scores(rows: list[tables.Row], run: Run) -> list[str]:
+    """Each score's mean over the seeds, and their standard deviation."""
+    chosen = [row for row in rows if [row[name] for name in Run._fields] == list(map(str, run))]
+    columns = [[float(row[score]) for row in chosen if row[score] != "nan"] for score in SCORES]
+    return [
+        f"{statistics.mean(column):.1f} ± {statistics.stdev(column):.1f}" if len(column) > 1 else ""
+        for column in columns
+    ]
 
 
-def _times(times: list[tables.Row], contestant: str, steps: int) -> list[str]:
-    """A step's time on each number of threads, and the whole run's on the first."""
-    own = [row for row in times if row["contestant"] == contestant]
-    if not own:
-        return [""] * (len(THREADS) + 1)
-    means = [float(row["milliseconds"]) for row in own]
-    cells = [f"{mean:.0f} ± {mean * float(row['spread']):.0f}" for mean, row in zip(means, own)]
-    return [*(cell if steps == STEPS else "" for cell in cells), f"{steps * means[0] / 1e3:.0f}"]
+def _times(times: list[tables.Row], run: Run) -> list[str]:
+    """A step's time on one thread and on two, and the whole run's on one."""
+    means = [float(row["milliseconds"]) for row in times if row["run"] == " / ".join(run[:3])]
+    return [" / ".join(f"{mean:.0f}" for mean in means), f"{run.steps * means[0] / 1e3:.0f}" if means else ""]
 
 
-def report(runs: list[tables.Row], times: list[tables.Row]) -> str:
-    header = ["network", "steps", "ms a step", "on two threads", "seconds in all", *SCORES]
-    lengths = sorted([*LENGTHS, (RELU, STEPS)], key=lambda length: length[1])
-    return tables.markdown(header, [[*run, *_times(times, *run), *_scores(runs, *run)] for run in lengths])
+def report(rows: list[tables.Row], times: list[tables.Row]) -> str:
+    header = ["library", "optimizer", "steps", "ms a step, 1 / 2 threads", "seconds", *SCORES]
+    lines = [[run.contestant, *run[2:], *_times(times, run), *_scores(rows, run)] for run in RUNS]
+    return tables.markdown(header, lines)
 
 
 def main() -> None:
@@ -97,16 +104,14 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default="benchmark-output", help="the folder to write to")
     parts = ["accuracy", "time"]
     parser.add_argument("--measure", nargs="*", choices=parts, default=parts, help="with none, only report")
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS, help="to score")
-    parser.add_argument("--page", type=Path, help="a page of the manual whose table the report replaces")
+    parser.add_argument("--contestants", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
+    parser.add_argument("--hold-out", action="store_true", help="score training images, to choose settings")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     paths = options.output / ACCURACY_FILE, options.output / TIME_FILE
     if "time" in options.measure:
         measure_time(paths[1])
     if "accuracy" in options.measure:
-        measure_accuracy(paths[0], options.contestants)
-    table = report(*(tables.read(path) if path.exists() else [] for path in paths))
-    print(table)
-    if options.page:
-        options.page.write_text(re.sub(r"\| network \|.*(\n\|.*)*", table, options.page.read_text()))
+        measure_accuracy(paths[0], options)
+    print(report(*(tables.read(path) if path.exists() else [] for path in paths)))

@@ -46,13 +46,12 @@ class Model(nn.HybridBlock):
 
 
 def run(setting: grid.Setting, method: str) -> grid.Outcome:
-    """`method` is "ManifoldTrainer", or anything else for a stock trainer and the penalty."""
-    task, use_penalty = grid.TASKS[setting.task], method != "ManifoldTrainer"
+    task, use_penalty = grid.TASKS[setting.task], method == "our penalty"
     net = Model(task, setting.seed, data.PENALTY if use_penalty else 0)
     net.hybridize()
     options = {"momentum": grid.MOMENTUM} if setting.optimizer == "momentum" else {}
-    trainer_class = mx.gluon.Trainer if use_penalty else gc.ManifoldTrainer
-    trainer = trainer_class(net.collect_params(), "adam" if setting.optimizer == "adam" else "sgd", options)
+    optimizer = "sgd" if setting.optimizer == "momentum" else setting.optimizer
+    trainer = mx.gluon.Trainer(net.collect_params(), optimizer, options)
     cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
     for pixels, labels, rate in grid.schedule(setting):
         trainer.set_learning_rate(rate)

@@ -99,11 +99,41 @@ def model(task: grid.Task, seed: int, method: str) -> torch.nn.Sequential:
     return net
 
 
+class Muon:
+    """PyTorch's Muon, which takes only matrices, beside Adam for the rest. Its settings are those of ours."""
+
+    def __init__(self, net: torch.nn.Module, rate: float) -> None:
+        params = dict(net.named_parameters())
+        matrices = [param for param in params.values() if param.ndim == 2]
+        self.parts = [torch.optim.Muon(matrices, rate, weight_decay=0, momentum=grid.MOMENTUM)]
+        if vectors := [param for param in params.values() if param.ndim != 2]:
+            self.parts.append(torch.optim.Adam(vectors))
+        self.param_groups, self.zero_grad = self.parts[0].param_groups, net.zero_grad
+        # For a tall matrix, `orthogonal` keeps signs on its diagonal, and gives zeros if they shrink.
+        holders = [module for module in net.modules() if hasattr(module, "orthogonal_map")]
+        self.signs = [
+            (diagonal := param.detach().diagonal(), diagonal.clone())
+            for name, param in params.items()
+            if holders and name.endswith("original") and param.shape[0] != param.shape[1]
+        ]
+
+    def step(self) -> None:
+        for part in self.parts[1:]:
+            part.param_groups[0]["lr"] = self.param_groups[0]["lr"] / 10
+        for part in self.parts:
+            part.step()
+        for diagonal, signs in self.signs:
+            diagonal.copy_(signs)
+
+
 def run(setting: grid.Setting, method: str) -> grid.Outcome:
     task = grid.TASKS[setting.task]
     net = model(task, setting.seed, method)
     layers = net[: len(task.weight_shapes)]
-    optimizer = make_optimizer(method, net.parameters(), setting.optimizer, setting.rate)
+    if setting.optimizer == "muon":
+        optimizer = Muon(net, setting.rate)
+    else:
+        optimizer = make_optimizer(method, net.parameters(), setting.optimizer, setting.rate)
     for pixels, labels, rate in grid.schedule(setting):
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()

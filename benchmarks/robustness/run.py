@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-OURS = "ManifoldTrainer"
+OURS = "gluon_cdopt"
 PEERS = ("CDOpt", "geoopt", "orthogonal")
 METHODS = (OURS, "our penalty", *PEERS)
 COLUMNS = [(optimizer, str(rate)) for optimizer in grid.OPTIMIZERS for rate in grid.RATES]
@@ -44,6 +44,8 @@ def measure(path: Path, method: str, settings: list[grid.Setting], options: argp
     kept = read(path) if options.resume and path.exists() else []
     done = {tuple(row[column] for column in KEY) for row in kept}
     cases = [(method, setting) for setting in settings if (method, *map(str, setting)) not in done]
+    # geoopt steps only through its own optimizers.
+    cases = [case for case in cases if (method, case[1].optimizer) != ("geoopt", "muon")]
     use_threads(1)
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         for row in tqdm(pool.imap(run, cases), method, len(cases)):
@@ -58,11 +60,13 @@ def count_passes(rows: list[Row]) -> collections.Counter[tuple[str, ...]]:
 def summary(rows: list[Row]) -> str:
     seeds, lines = sorted({row["seed"] for row in rows}), []
     for method in METHODS:
-        own = [row for row in rows if row["method"] == method]
+        own = [row for row in rows if row["method"] == method and row["optimizer"] != "muon"]
+        muon = [int(row["passed"]) for row in rows if (row["method"], row["optimizer"]) == (method, "muon")]
         totals = [sum(int(row[flag]) for row in own) for flag in ("finite", "feasible", "passed")]
         by_seed = [sum(int(row["passed"]) for row in own if row["seed"] == seed) for seed in seeds]
-        lines.append([method, len(own), *totals, " / ".join(map(str, by_seed))])
-    return markdown(["method", "runs", "finite", "feasible", "passed", "passed, by seed"], lines)
+        with_muon = f"{sum(muon)} of {len(muon)}" if muon else "-"
+        lines.append([method, len(own), *totals, " / ".join(map(str, by_seed)), with_muon])
+    return markdown(["method", "runs", "finite", "feasible", "passed", "by seed", "passed with Muon"], lines)
 
 
 def losses(rows: list[Row]) -> str:
@@ -89,7 +93,7 @@ def _label_columns(ax: Axes) -> None:
 
 def pass_map(rows: list[Row]) -> Figure:
     passes, seeds, tasks = count_passes(rows), len({row["seed"] for row in rows}), grid.GRIDS["digits"]
-    figure = Figure(figsize=(8, 9.5), layout="constrained")
+    figure = Figure(figsize=(9, 9.5), layout="constrained")
     for ax, method in zip(figure.subplots(len(METHODS), sharex=True), METHODS):
         counts = [[passes[(method, task, *column)] for column in COLUMNS] for task in tasks]
         image = ax.imshow(counts, "Blues", vmin=0, vmax=seeds, aspect="auto")
@@ -119,20 +123,30 @@ SAME_TASK, SAME_SETTING = slice(1, 2), slice(1, None)
 
 
 def ranking(rows: list[Row]) -> str:
-    means, tasks, lines = accuracies(rows), grid.GRIDS["fashion"], []
-    groups = [means, near_best(means, SAME_TASK), near_best(means, SAME_SETTING)]
-    for method in METHODS:
-        own = [[mean for key, mean in means.items() if key[:2] == (method, task)] for task in tasks]
-        counts = [sum(key[0] == method for key in group) for group in groups]
-        lines.append([method, *(f"{100 * max(values, default=np.nan):.1f}" for values in own), *counts])
+    means = accuracies([row for row in rows if row["optimizer"] != "muon"])
+    with_muon = accuracies([row for row in rows if row["optimizer"] == "muon"])
+    groups, tasks = [means, near_best(means, SAME_TASK), near_best(means, SAME_SETTING)], grid.GRIDS["fashion"]
+
+    def best(means: Accuracies, *key: str) -> str:
+        own = [mean for setting, mean in means.items() if setting[:2] == key]
+        return f"{100 * max(own):.1f}" if own else "-"
+
+    lines = [
+        [
+            method,
+            *(f"{best(means, method, task)} ({best(with_muon, method, task)})" for task in tasks),
+            *(sum(key[0] == method for key in group) for group in groups),
+        ]
+        for method in METHODS
+    ]
     counted = ["feasible", "within a point of the task's best", "within a point of the setting's best"]
-    return markdown(["method", *(f"best, {task}" for task in tasks), *counted], lines)
+    return markdown(["method", *(f"best, {task} (Muon's)" for task in tasks), *counted], lines)
 
 
 def accuracy_map(rows: list[Row]) -> Figure:
     means, tasks = accuracies(rows), grid.GRIDS["fashion"]
     near = near_best(means, SAME_TASK)
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
     figure.suptitle("Test accuracy in percent. Bold: within a point of the best. Dash: not feasible", size=10)
     for ax, task in zip(figure.subplots(len(tasks), sharex=True), tasks):
         keys = [[(method, task, *column) for column in COLUMNS] for method in METHODS]

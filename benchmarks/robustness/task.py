@@ -17,7 +17,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-OPTIMIZERS = ("sgd", "momentum", "adam")
+OPTIMIZERS = ("sgd", "momentum", "adam", "muon")
 RATES = (0.001, 0.01, 0.1, 0.3, 1.0)
 MOMENTUM, BATCH_SIZE, TOLERANCE = 0.9, 64, 1e-3
 

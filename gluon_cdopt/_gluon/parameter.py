@@ -413,7 +413,7 @@ class ManifoldParameter(Parameter):
     def _set_trainer(self, trainer: Trainer) -> None:
         super()._set_trainer(trainer)
         if self.is_restored and trainer is not None:
-            self.upkeep.is_suspect = True  # The tolerance may be another.
+            self.upkeep.is_suspect, self.upkeep.passed = True, None  # The tolerance may be another.
             ManifoldParameter.adapt_trainer(trainer)
 
     def _keeping_status(self, change: Callable[[], None]) -> None:

@@ -43,7 +43,7 @@ def restored(param: Any, values: NDArray) -> NDArray:
 
 
 def _fingerprint(param: Any) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(values)) for values in on_host(legacy(param._data))]
+    return [zlib.crc32(data.asnumpy()) for data in param._data]
 
 
 class Upkeep:
@@ -61,12 +61,14 @@ class Upkeep:
         # While it is served as it was loaded: its fingerprint, and whether it was found near enough.
         self.as_loaded: list[int] | None = None
         self.is_near = False
+        # The fingerprint of the values that last passed a check, which a loop by hand asks for thrice a step.
+        self.passed: list[int] | None = None
 
     def loaded(self, param: Any) -> None:
         self.as_loaded, self.is_near, self.is_suspect = _fingerprint(param), False, True
 
     def assigned(self) -> None:
-        self.as_loaded, self.is_suspect = None, False
+        self.as_loaded, self.passed, self.is_suspect = None, None, False
 
     def handed_out(self) -> None:
         self.is_exposed, self.is_suspect, self.is_stepped = True, True, False
@@ -116,16 +118,23 @@ class Upkeep:
             self.is_suspect = True  # Until it has passed.
             copies = legacy(param._data)
             if trains or not self._is_as_loaded(param):
-                for data, point in [(data, restored(param, data)) for data in copies]:
-                    if point is not data:
-                        on_host([data])  # Inference may have left it in a layout that takes no write.
-                        point.copyto(data)
-                        param.revision += 1
+                if (fingerprint := _fingerprint(param)) != self.passed:
+                    self.passed = _fingerprint(param) if _restore_copies(param, copies) else fingerprint
                 self.as_loaded = None
             elif not self.is_near:
                 _require_near(param, copies[0])
                 self.is_near = True
             self.is_suspect = self.is_recorded = False
+
+
+def _restore_copies(param: Any, copies: list[NDArray]) -> bool:
+    """Returns whether any moved."""
+    moves = [(data, point) for data in copies if (point := restored(param, data)) is not data]
+    for data, point in moves:
+        on_host([data])  # Inference may have left it in a layout that takes no write.
+        point.copyto(data)
+        param.revision += 1
+    return bool(moves)
 
 
 def _require_near(param: Any, values: NDArray) -> None:
@@ -138,8 +147,8 @@ def _require_near(param: Any, values: NDArray) -> None:
     if not moved <= NEAR:
         raise InfeasibleWeightError(
             f"{param.name} was loaded far off {constraint!r}: projecting would move its effective value by "
-            f"{moved:.3g} of its norm. Nothing was changed. If it was trained without the constraint, load it "
-            "into plain layers, or accept the move with gluon_cdopt.project(net) and train on. If it was "
+            f"{moved:.3g} of its norm. Nothing was changed. If it was trained without the constraint, load "
+            "it into plain layers, or accept the move with gluon_cdopt.project(net) and train on. If it was "
             "trained with the penalty, restore=False serves it as it was",
             constraint.violation(values),
         )

@@ -90,6 +90,7 @@ class OrthogonalConv(ConstrainedLayer):
         weight_initializer: Any = None,
         bias_initializer: Any = "zeros",
         penalty_param: float = 0,
+        restore: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -132,7 +133,7 @@ class OrthogonalConv(ConstrainedLayer):
                 self.params.get("bias", shape=(channels,), init=bias_initializer) if use_bias else None
             )
             self.act = None if activation is None else nn.Activation(activation, prefix=f"{activation}_")
-        self._constrain(Stiefel, penalty_param, PerGroup(groups), None)
+        self._constrain(Stiefel, penalty_param, PerGroup(groups), None, restore)
 
     @property
     def _in_channels(self) -> int:
@@ -280,8 +281,8 @@ class OrthogonalConv2D(OrthogonalConv):
         It may have no factor in common with the stride.
     groups, layout, activation, weight_initializer, bias_initializer, **kwargs
         Those of `mxnet.gluon.nn.Conv2D`. The layout must be "NCHW".
-    penalty_param : float
-        Beta, the weights' factor in `get_quad_penalty`.
+    penalty_param, restore
+        As in `constrain`.
 
     Examples
     --------

@@ -13,6 +13,7 @@ from scipy.optimize import OptimizeResult
 
 from .. import _checks
 from ..manifolds import GeneralizedStiefel, Manifold, SpecialOrthogonal, Stiefel, StiefelRange
+from ..manifolds.check import require_sound_A
 from ._function import PROBE, FlatFunction, flatten, length
 from ._options import checked_method, given_options
 from ._result import Ending, report
@@ -63,6 +64,8 @@ class Problem:
             )
         if not callable(objective) or not (grad is None or callable(grad)):
             raise TypeError(f"objective and grad must be functions of X, got {objective!r} and {grad!r}")
+        for each in self._manifolds:
+            require_sound_A(each, np.float64)
         self._objective, self._grad = objective, grad
         self._beta = (
             None if isinstance(beta, str) and beta == "auto" else _checks.number('beta, unless "auto",', beta)

@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 from .. import _checks
 from .._gluon.blocks import has_sparse_gradient
 from .._gluon.parameter import is_constrained
-from .._kernels import gram, times
+from .._host import editing
 from ..constraint import Constraint
 
 DEFAULT_RATE = 0.02
@@ -154,16 +154,21 @@ def _decay_rate(name: str, value: Any) -> float:
 
 def _orthogonalized(matrices: NDArray) -> NDArray:
     """The same singular vectors over the last two axes, with singular values near 1. Zero stays zero."""
-    if matrices.dtype == np.float16:  # A CPU has no products in it.
-        return _orthogonalized(matrices.astype("float32")).astype("float16")
-    rows, columns = matrices.shape[-2:]
-    X = matrices if matrices.ndim == 2 else matrices.reshape((-1, rows, columns))
-    tiny, is_wide, (a, b, c) = float(np.finfo(X.dtype).tiny), rows <= columns, QUINTIC
-    # Scaling by the largest entry first keeps the squares from overflowing, or vanishing.
-    X = mx.nd.broadcast_div(X, X.abs().max(axis=(-2, -1), keepdims=True) + tiny)
-    X = mx.nd.broadcast_div(X, X.square().sum(axis=(-2, -1), keepdims=True).sqrt() + tiny)
-    for _ in range(PASSES):
-        G = gram(X, X.shape, of_rows=is_wide)
-        factor = b * G + gram(G, G.shape, of_rows=True, scale=c)
-        X = a * X + (times(factor, X, X.shape) if is_wide else times(X, factor, X.shape, transposed=True))
-    return X.reshape(matrices.shape)
+    with editing(matrices) as values:
+        wide = values if values.shape[-2] <= values.shape[-1] else values.swapaxes(-1, -2)
+        X = wide.astype(np.result_type(wide.dtype, np.float32), copy=False)
+        # Scaling by the largest entry first keeps the squares from overflowing, or vanishing.
+        tiny, axes = np.finfo(X.dtype).tiny, {"axis": (-2, -1), "keepdims": True}
+        X /= np.maximum(X.max(**axes), -X.min(**axes)) + tiny
+        G = X @ X.swapaxes(-1, -2)
+        squared_norms = np.einsum("...ii", G)[..., None, None] + tiny
+        G /= squared_norms
+        # The passes act on the small Gram matrix, and their product then acts once on X.
+        (a, b, c), identity = QUINTIC, np.eye(G.shape[-1], dtype=G.dtype)
+        product = None
+        for remaining in reversed(range(PASSES)):
+            factor = a * identity + b * G + c * (G @ G)
+            product = factor if product is None else factor @ product
+            G = factor @ G @ factor if remaining else G
+        wide[...] = (product / np.sqrt(squared_norms)) @ X
+    return matrices
