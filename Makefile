@@ -14,7 +14,7 @@ POGO = --no-deps --ignore-requires-python pogo-torch==1.0.2
 # With SHARED=all, the checks use one environment between them.
 environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
-.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz
+.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning
 
 $(VENVS)/%/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(@D)
@@ -55,3 +55,9 @@ robustness: $(VENVS)/peers/installed
 
 lipschitz: $(VENVS)/lipschitz/installed
 	$(<D)/bin/python -m benchmarks.lipschitz $(BENCH_FLAGS)
+
+muon fine-tuning: $(VENVS)/demo/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.$(subst -,_,$@) $(BENCH_FLAGS)
+
+wordnet: $(VENVS)/peers/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.wordnet $(BENCH_FLAGS)

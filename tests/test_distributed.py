@@ -1,4 +1,4 @@
-"""ManifoldTrainer on MXNet's parameter server, over loopback."""
+"""A stock trainer with a constrained weight, on MXNet's parameter server, over loopback."""
 
 from gluon_cdopt.manifolds import Stiefel
 from tests.oracles import effective_rows

@@ -3,12 +3,11 @@
 import re
 
 import gluon_cdopt
-from gluon_cdopt import lipschitz
 from tests.support import ROOT
 
 import pytest
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -33,7 +32,8 @@ def test_every_link_leads_somewhere():
 
 def test_the_manual_mentions_every_public_name():
     manual = " ".join(page.read_text() for page in PAGES)
-    modules = gluon_cdopt, gluon_cdopt.manifolds, gluon_cdopt.transfers, gluon_cdopt.plot, lipschitz
+    modules = gluon_cdopt, gluon_cdopt.manifolds, gluon_cdopt.transfers, gluon_cdopt.plot
+    modules += gluon_cdopt.lipschitz, gluon_cdopt.maps
     assert [
         name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", manual)
     ] == []

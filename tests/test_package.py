@@ -61,8 +61,8 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize(("source", "flags"), [("wheel", []), ("git", ["--penalty"])])
-def test_the_quickstart_beside_an_installed_package(source, flags, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quickstart_beside_an_installed_package(source, tmp_path):
     project, elsewhere, pip = tmp_path / "project", tmp_path / "elsewhere", [sys.executable, "-m", "pip"]
     shutil.copytree(ROOT / "gluon_cdopt", project / "gluon_cdopt", ignore=shutil.ignore_patterns("*.pyc"))
     for name in "setup.cfg", "setup.py", "pyproject.toml", "README.md":
@@ -82,7 +82,7 @@ def test_the_quickstart_beside_an_installed_package(source, flags, tmp_path):
     shutil.copy(ROOT / "tutorials/quickstart.py", elsewhere)
     assert str(elsewhere) in run(sys.executable, "-c", "import gluon_cdopt as g; print(g)", cwd=elsewhere)
 
-    printed = run(sys.executable, "quickstart.py", *flags, cwd=elsewhere)
+    printed = run(sys.executable, "quickstart.py", cwd=elsewhere)
     figures = dict(re.findall(r"(accuracy|weight|outputs): ([\d.e+-]+)", printed))
     assert float(figures["accuracy"]) >= 97
     assert float(figures["weight"]) <= 1e-5

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from gluon_cdopt import ManifoldDense, ManifoldTrainer, feasibility_report
+from gluon_cdopt import ManifoldDense, feasibility_report
 from gluon_cdopt.manifolds import Stiefel
 
 import mxnet as mx
@@ -33,7 +33,7 @@ def train(store_type: str, steps: int, output: Path) -> None:
     net.add(ManifoldDense(32, "tanh", in_units=64, manifold_class=Stiefel), nn.Dense(10, in_units=32))
     net.initialize(mx.init.Xavier())
     net.hybridize()
-    trainer = ManifoldTrainer(net.collect_params(), "sgd", {"learning_rate": 0.2, "momentum": 0.9}, store)
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.2, "momentum": 0.9}, store)
 
     digits = load_digits()
     pixels, labels = mx.nd.array(digits.data / 16), mx.nd.array(digits.target)

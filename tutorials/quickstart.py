@@ -1,7 +1,7 @@
-"""Train, freeze and export a bilinear network whose weight lies on the Stiefel manifold.
+"""Train, freeze and export a digit classifier whose last weight lies on the Stiefel manifold.
 
-It reads each of scikit-learn's handwritten digits as two halves, top and bottom, and joins them with
-a `ManifoldBilinear`. Run it with `make demo`, or anywhere that gluon_cdopt[tutorials] is installed.
+It chains `MyDense`, `CenteredLayer` and `ManifoldBilinear`, and trains them on scikit-learn's handwritten
+digits with Gluon's own trainer. Run it with `make demo`, or wherever gluon_cdopt[tutorials] is installed.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ import argparse
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 
-from gluon_cdopt import ManifoldBilinear, ManifoldTrainer, feasibility_report, freeze, get_quad_penalty, plot
+from gluon_cdopt import CenteredLayer, ManifoldBilinear, MyDense, feasibility_report, freeze, plot
 from gluon_cdopt.manifolds import Stiefel
 
 import matplotlib.pyplot as plt
@@ -28,21 +27,6 @@ from tqdm import trange
 EPOCHS, BATCH_SIZE, FEATURES = 40, 64, 48
 
 
-class Halves(nn.HybridBlock):
-    """Digits ``(N, 64)`` to a pair ``(N, FEATURES)``: the features of their top and bottom halves."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        with self.name_scope():
-            self.top = nn.Dense(FEATURES, activation="relu")
-            self.bottom = nn.Dense(FEATURES, activation="relu")
-            self.dropout = nn.Dropout(0.1)
-
-    def hybrid_forward(self, F: ModuleType, pixels: NDArray) -> tuple[NDArray, NDArray]:
-        top, bottom = F.split(pixels, 2, axis=1)
-        return self.dropout(self.top(top)), self.dropout(self.bottom(bottom))
-
-
 def load() -> tuple[list[NDArray], list[NDArray]]:
     """``[pixels, labels]`` for training, and for a held-out quarter."""
     pixels, labels = load_digits(return_X_y=True)
@@ -50,12 +34,11 @@ def load() -> tuple[list[NDArray], list[NDArray]]:
     return [mx.nd.array(part) for part in parts[::2]], [mx.nd.array(part) for part in parts[1::2]]
 
 
-def train(net: nn.Block, examples: list[NDArray], use_penalty: bool) -> tuple[list[float], list[Mapping]]:
+def train(net: nn.Block, examples: list[NDArray]) -> tuple[list[float], list[Mapping]]:
     """The loss and the feasibility report after each step."""
     steps = EPOCHS * (len(examples[0]) // BATCH_SIZE)
     schedule = mx.lr_scheduler.CosineScheduler(steps, base_lr=0.01)
-    trainer_class = gluon.Trainer if use_penalty else ManifoldTrainer
-    trainer = trainer_class(net.collect_params(), "adam", {"learning_rate": 0.01, "lr_scheduler": schedule})
+    trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01, "lr_scheduler": schedule})
     batches = mx.io.NDArrayIter(examples, batch_size=BATCH_SIZE, shuffle=True, last_batch_handle="discard")
     cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
     losses, reports = [], []
@@ -64,8 +47,7 @@ def train(net: nn.Block, examples: list[NDArray], use_penalty: bool) -> tuple[li
             pixels, labels = batch.data
             with autograd.record():
                 loss = cross_entropy(net(pixels), labels)
-                total = loss + get_quad_penalty(net) if use_penalty else loss
-            total.backward()
+            loss.backward()
             trainer.step(BATCH_SIZE)
             losses.append(loss.mean().asscalar())
             reports.append(feasibility_report(net))
@@ -84,26 +66,24 @@ def save_figure(losses: list[float], reports: list[Mapping], path: Path) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="quickstart-output", help="the folder to write to")
-    parser.add_argument("--penalty", action="store_true", help="use a stock gluon.Trainer and the penalty")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     mx.random.seed(0)
     np.random.seed(0)
 
     training, (pixels, labels) = load()
-    beta = 1.0 if options.penalty else 0.0
     net = nn.HybridSequential()
-    net.add(Halves(), ManifoldBilinear(out_features=10, manifold_class=Stiefel, penalty_param=beta))
+    net.add(MyDense(FEATURES), CenteredLayer(axis=1), ManifoldBilinear(out_features=10, manifold_class=Stiefel))
     net.initialize(mx.init.Xavier())
     net.hybridize()
-    save_figure(*train(net, training, options.penalty), options.output / "training.png")
+    save_figure(*train(net, training), options.output / "training.png")
     print(feasibility_report(net))
 
     frozen = freeze(net)
     scores = frozen(pixels)
     accuracy = (scores.argmax(axis=1) == labels).mean().asscalar()
     print(f"Held-out accuracy: {accuracy:.1%} of {len(labels)} digits")
-    print(f"Violation of the frozen weight: {net[1].C(frozen[1].weight.data()).norm().asscalar():.1e}")
+    print(f"Violation of the frozen weight: {net[2].C(frozen[2].weight.data()).norm().asscalar():.1e}")
 
     prefix = options.output / "digits"
     frozen.export(str(prefix))

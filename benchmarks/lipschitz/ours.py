@@ -44,7 +44,7 @@ def learner(contestant: str, network: str, optimizer: str, seed: int) -> task.Le
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)
     loss.hybridize()
-    trainer = gc.ManifoldTrainer(net.collect_params(), optimizer)
+    trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
 
     def step(images: np.ndarray, labels: np.ndarray, share: float) -> None:
         trainer.set_learning_rate(share * task.LEARNING_RATES[optimizer])

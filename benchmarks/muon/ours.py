@@ -27,7 +27,7 @@ def run(setting: task.Setting) -> dict[str, float]:
     net.add(*NETWORKS[setting.network](), nn.Dense(10))
     net.initialize(mx.init.Xavier())
     net.hybridize()
-    trainer = gc.ManifoldTrainer(net.collect_params(), setting.optimizer)
+    trainer = mx.gluon.Trainer(net.collect_params(), setting.optimizer)
     cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
     for images, labels, rate in task.batches(setting):
         trainer.set_learning_rate(rate)

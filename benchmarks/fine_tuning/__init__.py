@@ -1,0 +1,1 @@
+"""Adapters beside tuning the last layer, or every weight."""

@@ -1,0 +1,1 @@
+"""WordNet's mammals in hyperbolic space, beside geoopt."""
