@@ -7,7 +7,17 @@ from gluon_cdopt.lipschitz import lipschitz_bound
 from gluon_cdopt.manifolds import GeneralizedStiefel, Stiefel
 from tests import pickled
 from tests.oracles import effective_rows
-from tests.support import ROOT, array, assert_close, assert_same_weights, normal, nudge, numpy, restore_again, snapshot
+from tests.support import (
+    ROOT,
+    array,
+    assert_close,
+    assert_same_weights,
+    normal,
+    nudge,
+    numpy,
+    restore_again,
+    snapshot,
+)
 
 import mxnet as mx
 import numpy as np

@@ -73,7 +73,9 @@ def main() -> None:
 
     training, (pixels, labels) = load()
     net = nn.HybridSequential()
-    net.add(MyDense(FEATURES), CenteredLayer(axis=1), ManifoldBilinear(out_features=10, manifold_class=Stiefel))
+    net.add(
+        MyDense(FEATURES), CenteredLayer(axis=1), ManifoldBilinear(out_features=10, manifold_class=Stiefel)
+    )
     net.initialize(mx.init.Xavier())
     net.hybridize()
     save_figure(*train(net, training), options.output / "training.png")

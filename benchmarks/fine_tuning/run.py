@@ -18,7 +18,9 @@ def measure(seed: int) -> list[Row]:
     """The runs take their steps in turn, so that their times can be compared."""
     data = task.splits(seed)
     features = ours.trained_features(data["base"], seed)
-    learners = {key: ours.adapting(features, *key, seed) for key in itertools.product(ours.METHODS, task.RATES)}
+    learners = {
+        key: ours.adapting(features, *key, seed) for key in itertools.product(ours.METHODS, task.RATES)
+    }
     times: dict[tuple[str, float], list[float]] = {key: [] for key in learners}
     for batch in tqdm(task.batches(data["few"], task.STEPS, seed), f"seed {seed}", task.STEPS):
         for key, learner in learners.items():

@@ -23,10 +23,10 @@ def _dense(units: int, manifold_class: type | None) -> nn.Dense:
     return gc.ManifoldDense(units, manifold_class=manifold_class) if manifold_class else nn.Dense(units)
 
 
-def _network(contestant: str, layers: tuple[task.Layer, ...]) -> nn.HybridSequential:
+def _network(contestant: str) -> nn.HybridSequential:
     convolution, hidden, last = LAYERS[contestant]
     net = nn.HybridSequential()
-    for layer in layers:
+    for layer in task.LAYERS:
         block, sizes = nn.HybridSequential(), (layer.outputs, layer.kernel, layer.stride, layer.padding)
         block.add(convolution(*sizes) if layer.kernel else _dense(layer.outputs, hidden))
         if layer.is_centred:
@@ -37,9 +37,9 @@ def _network(contestant: str, layers: tuple[task.Layer, ...]) -> nn.HybridSequen
     return net
 
 
-def learner(contestant: str, network: str, optimizer: str, seed: int) -> task.Learner:
+def learner(contestant: str, optimizer: str, seed: int) -> task.Learner:
     mx.random.seed(seed)
-    net = _network(contestant, task.NETWORKS[network])
+    net = _network(contestant)
     loss = lipschitz.MarginLoss(task.MARGIN, task.TEMPERATURE)
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)

@@ -47,26 +47,26 @@ LAYERS = {
 POWER_ITERATIONS = 10
 
 
-def _network(contestant: str, layers: tuple[task.Layer, ...]) -> nn.Sequential:
+def _network(contestant: str) -> nn.Sequential:
     convolution, dense, centring, sort, residual = LAYERS[contestant]
     net = nn.Sequential()
-    for layer in layers:
+    for layer in task.LAYERS:
         if layer.kernel:
             block = nn.Sequential(convolution(*layer[:5], padding_mode="zeros"))
         else:
             block = nn.Sequential(nn.Flatten(), dense(layer.inputs, layer.outputs))
         block.extend([centring(layer), sort()] if layer.is_centred else [sort()])
         net.append(residual(block) if layer.is_residual else block)
-    net.append(dense(layers[-1].outputs, task.CLASSES))
+    net.append(dense(task.LAYERS[-1].outputs, task.CLASSES))
     for module in net.modules() if contestant == "deel-torchlip" else ():
         if hasattr(module, "n_power_iterations"):
             module.n_power_iterations = POWER_ITERATIONS
     return net
 
 
-def learner(contestant: str, network: str, optimizer: str, seed: int) -> task.Learner:
+def learner(contestant: str, optimizer: str, seed: int) -> task.Learner:
     torch.manual_seed(seed)
-    net = _network(contestant, task.NETWORKS[network])
+    net = _network(contestant)
     updater = {"adam": torch.optim.Adam}[optimizer](net.parameters())
 
     def step(images: np.ndarray, labels: np.ndarray, share: float) -> None:

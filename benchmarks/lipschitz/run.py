@@ -16,6 +16,8 @@ from benchmarks.lipschitz import task
 from tqdm import tqdm
 
 OURS, PEERS, PLAIN = "gluon_cdopt", ("deel-torchlip", "orthogonium"), "unconstrained"
+# With its last layer on Oblique, where bounding each pair of classes can add something.
+UNIT_ROWS = f"{OURS}, unit rows"
 SCORES = ["accuracy", *(f"certified at {radius}" for radius in task.RADII), "certify at 0.5"]
 ACCURACY_FILE, TIME_FILE = "lipschitz-accuracy.csv", "lipschitz-time.csv"
 STEPS = 300
@@ -23,22 +25,22 @@ STEPS = 300
 
 class Run(NamedTuple):
     contestant: str
-    network: str
     optimizer: str
     steps: int = STEPS
 
 
 # Each has its own schedule. Our longest fits into the time of the faster peer's.
 RUNS = [
-    *(Run(name, "deep", "adam") for name in (*PEERS, OURS)),
-    Run(OURS, "deep", "muon"),
-    Run(OURS, "deep", "muon", 600),
+    *(Run(name, "adam") for name in (*PEERS, OURS)),
+    Run(OURS, "muon"),
+    Run(UNIT_ROWS, "muon"),
+    Run(OURS, "muon", 500),
 ]
 
 
 def _learner(run: Run, seed: int) -> task.Learner:
     side = "peers" if run.contestant in PEERS else "ours"
-    return importlib.import_module(f"benchmarks.lipschitz.{side}").learner(*run[:3], seed)
+    return importlib.import_module(f"benchmarks.lipschitz.{side}").learner(*run[:2], seed)
 
 
 def train(run: Run, seed: int, holds_out: bool) -> dict[str, float]:
@@ -67,8 +69,8 @@ def stepping(run: Run) -> Workload:
 
 
 def measure_time(path: Path) -> None:
-    runs = [Run(*kind) for kind in dict.fromkeys(run[:3] for run in [*RUNS, Run(PLAIN, "deep", "adam")])]
-    entries = {" / ".join(run[:3]): Entry("lipschitz.run", "stepping", {"run": run}) for run in runs}
+    runs = [Run(*kind) for kind in dict.fromkeys(run[:2] for run in [*RUNS, Run(PLAIN, "adam")])]
+    entries = {" / ".join(run[:2]): Entry("lipschitz.run", "stepping", {"run": run}) for run in runs}
     rows = [
         {"run": name, "threads": str(threads), "milliseconds": f"{result.milliseconds:.4g}"}
         for threads in (1, 2)
@@ -89,13 +91,13 @@ def _scores(rows: list[tables.Row], run: Run) -> list[str]:
 
 def _times(times: list[tables.Row], run: Run) -> list[str]:
     """A step's time on one thread and on two, and the whole run's on one."""
-    means = [float(row["milliseconds"]) for row in times if row["run"] == " / ".join(run[:3])]
+    means = [float(row["milliseconds"]) for row in times if row["run"] == " / ".join(run[:2])]
     return [" / ".join(f"{mean:.0f}" for mean in means), f"{run.steps * means[0] / 1e3:.0f}" if means else ""]
 
 
 def report(rows: list[tables.Row], times: list[tables.Row]) -> str:
     header = ["library", "optimizer", "steps", "ms a step, 1 / 2 threads", "seconds", *SCORES]
-    lines = [[run.contestant, *run[2:], *_times(times, run), *_scores(rows, run)] for run in RUNS]
+    lines = [[*run, *_times(times, run), *_scores(rows, run)] for run in RUNS]
     return tables.markdown(header, lines)
 
 
@@ -104,7 +106,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default="benchmark-output", help="the folder to write to")
     parts = ["accuracy", "time"]
     parser.add_argument("--measure", nargs="*", choices=parts, default=parts, help="with none, only report")
-    parser.add_argument("--contestants", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
+    parser.add_argument(
+        "--contestants", nargs="+", choices=(names := [OURS, UNIT_ROWS, *PEERS]), default=names
+    )
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--hold-out", action="store_true", help="score training images, to choose settings")
     options = parser.parse_args()

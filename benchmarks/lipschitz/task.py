@@ -24,29 +24,19 @@ class Layer(NamedTuple):
     is_residual: bool = False  # Together with its sort.
 
 
-# Each ends in a dense layer to the classes.
-NETWORKS = {
-    "deep": (
-        Layer(1, 32, 4, 2, 1, is_centred=True),
-        Layer(32, 32, 3, 1, 1, is_residual=True),
-        Layer(32, 64, 2, 2, is_centred=True),
-        Layer(64, 64, 3, 1, 1, is_residual=True),
-        Layer(64, 64, 3, 1, 1, is_residual=True),
-        Layer(64 * 7 * 7, 256, is_centred=True),
-        Layer(256, 256, is_residual=True),
-        Layer(256, 256, is_residual=True),
-    ),
-    "shallow": (
-        Layer(1, 32, 3, 1, 1),
-        Layer(32, 32, 2, 2),
-        Layer(32, 64, 3, 1, 1),
-        Layer(64, 64, 2, 2),
-        Layer(64 * 7 * 7, 256),
-    ),
-}
+# A dense layer to the classes follows.
+LAYERS = (
+    Layer(1, 16, 4, 2, 1, is_centred=True),
+    Layer(16, 16, 3, 1, 1, is_residual=True),
+    Layer(16, 32, 2, 2, is_centred=True),
+    Layer(32, 32, 3, 1, 1, is_residual=True),
+    Layer(32 * 7 * 7, 256, is_centred=True),
+    Layer(256, 256, is_residual=True),
+    Layer(256, 256, is_residual=True),
+)
 IMAGE_SHAPE, CLASSES, BATCH_SIZE = (1, 28, 28), 10, 128
 LEARNING_RATES = {"adam": 0.003, "muon": 0.05}
-MARGIN, TEMPERATURE = 0.5, 0.25
+MARGIN, TEMPERATURE = 0.95, 0.12
 RADII = (0.25, 0.5, 1)
 # Settings are chosen on the last training images, with the others to train on.
 HELD_OUT = 10_000

@@ -125,7 +125,10 @@ SAME_TASK, SAME_SETTING = slice(1, 2), slice(1, None)
 def ranking(rows: list[Row]) -> str:
     means = accuracies([row for row in rows if row["optimizer"] != "muon"])
     with_muon = accuracies([row for row in rows if row["optimizer"] == "muon"])
-    groups, tasks = [means, near_best(means, SAME_TASK), near_best(means, SAME_SETTING)], grid.GRIDS["fashion"]
+    groups, tasks = (
+        [means, near_best(means, SAME_TASK), near_best(means, SAME_SETTING)],
+        grid.GRIDS["fashion"],
+    )
 
     def best(means: Accuracies, *key: str) -> str:
         own = [mean for setting, mean in means.items() if setting[:2] == key]

@@ -194,8 +194,7 @@ def leaks() -> str:
     with ThreadPoolExecutor() as pool:
         readings = pool.map(lambda penalty: in_new_process(_memory_over_a_long_run, penalty), [False, True])
     lines = [
-        [name, *(f"{value:.1f}" for value in pair)]
-        for name, pair in zip(["restoring", "penalty"], readings)
+        [name, *(f"{value:.1f}" for value in pair)] for name, pair in zip(["restoring", "penalty"], readings)
     ]
     return markdown(["training", "MB after 1,000 steps", "MB after 10,000 more"], lines)
 

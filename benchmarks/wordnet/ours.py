@@ -14,7 +14,7 @@ def embed(setting: task.Setting) -> np.ndarray:
     table = gc.ManifoldEmbedding(*start.shape, dtype="float64", manifold_class=model)
     table.initialize()
     table.weight.set_data(start)
-    trainer = mx.gluon.Trainer(table.collect_params(), setting.optimizer)
+    trainer = mx.gluon.Trainer(table.collect_params(), "sgd")
     for nouns, rate in task.batches(setting):
         trainer.set_learning_rate(rate)
         with mx.autograd.record():

@@ -13,8 +13,7 @@ def embed(setting: task.Setting) -> np.ndarray:
     torch.set_default_dtype(torch.float64)
     space = getattr(geoopt, setting.model)()
     table = geoopt.ManifoldParameter(torch.tensor(task.start(setting)), space)
-    kind = geoopt.optim.RiemannianSGD if setting.optimizer == "sgd" else geoopt.optim.RiemannianAdam
-    optimizer = kind([table], lr=setting.rate, stabilize=10)
+    optimizer = geoopt.optim.RiemannianSGD([table], setting.rate, stabilize=10)
     for nouns, rate in task.batches(setting):
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()

@@ -33,9 +33,12 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     path, cells = options.output / "wordnet.csv", {}
-    for kind in tqdm(list(itertools.product(SIDES, task.MODELS, task.RATES))):
-        _, rate = max((score(task.Setting(*kind, rate, 0), path), rate) for rate in task.RATES[kind[2]])
+    for kind in tqdm(list(itertools.product(SIDES, task.MODELS))):
+        _, rate = max((score(task.Setting(*kind, rate, 0), path), rate) for rate in task.RATES)
         scores = [score(task.Setting(*kind, rate, seed), path) for seed in range(options.seeds)]
         cells[kind] = f"{np.mean(scores):.3f} ± {np.std(scores, ddof=len(scores) > 1):.3f} ({rate})"
-    rows = itertools.product(task.MODELS, task.RATES)
-    print(markdown(["model", "optimizer", *SIDES], [[*row, *(cells[(s, *row)] for s in SIDES)] for row in rows]))
+    print(
+        markdown(
+            ["model", *SIDES], [[model, *(cells[side, model] for side in SIDES)] for model in task.MODELS]
+        )
+    )

@@ -17,13 +17,12 @@ from sklearn.metrics import average_precision_score
 MAMMAL = "01861778"
 DIMENSIONS, STEPS, BATCH_SIZE, NEGATIVES = 5, 3000, 256, 50
 MODELS = ("PoincareBall", "Lorentz")
-RATES = {"sgd": (10, 30, 100), "adam": (0.03, 0.1, 0.3)}
+RATES = (50, 100, 200)
 
 
 class Setting(NamedTuple):
     library: str
     model: str
-    optimizer: str
     rate: float
     seed: int
 
@@ -55,7 +54,10 @@ def start(setting: Setting) -> np.ndarray:
 
 
 def batches(setting: Setting) -> Iterator[tuple[np.ndarray, float]]:
-    """Rows of a noun, an ancestor and nouns that are neither; and a rate that falls linearly to zero."""
+    """Rows of a noun, an ancestor and nouns that are neither; and SGD's rate.
+
+    The rate rises from zero and falls again. A slow start lets the branches sort themselves by direction.
+    """
     random, pairs = np.random.RandomState(setting.seed), np.argwhere(ancestors())
     excluded = ancestors() | np.eye(len(ancestors()), dtype=bool)
     for step in range(STEPS):
@@ -63,7 +65,7 @@ def batches(setting: Setting) -> Iterator[tuple[np.ndarray, float]]:
         others = random.randint(len(excluded), size=(BATCH_SIZE, NEGATIVES))
         while (again := excluded[chosen[:, :1], others]).any():
             others[again] = random.randint(len(excluded), size=again.sum())
-        yield np.hstack([chosen, others]), setting.rate * (1 - step / STEPS)
+        yield np.hstack([chosen, others]), setting.rate * (1 - abs(2 * step / STEPS - 1))
 
 
 def mean_average_precision(model: str, table: np.ndarray) -> float:

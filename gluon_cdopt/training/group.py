@@ -120,7 +120,9 @@ class Group:
 
     def squared_gradient_norm(self) -> float:
         values = self.gradient.data if self.is_sparse else self.gradient
-        return self._viewed("screened", [values])[0].sum_of_squares() if not self.is_sparse or values.size else 0
+        return (
+            self._viewed("screened", [values])[0].sum_of_squares() if not self.is_sparse or values.size else 0
+        )
 
     def variables(self, name: str, is_shared: bool = True) -> list[np.ndarray]:
         """Those of "weight", "gradient" or "momentum". What is written to them counts after `write_back`."""
@@ -145,7 +147,9 @@ class Group:
         elif array.stype == "default":
             set_rows(array, self.rows, views[0].array)
         else:
-            mx.nd.sparse.row_sparse_array((views[0].array, self.rows), array.shape, array.context).copyto(array)
+            mx.nd.sparse.row_sparse_array((views[0].array, self.rows), array.shape, array.context).copyto(
+                array
+            )
 
     def pieces(self, old: np.ndarray, new: np.ndarray) -> Iterator[tuple[Parameter, Manifold, Any, Any]]:
         """Both ends of a variable's step, for each gate of each parameter in it, with their manifold."""

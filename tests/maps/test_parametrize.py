@@ -42,7 +42,12 @@ LAYERS = {
     "transposed": (lambda: nn.Conv1DTranspose(4, 2, in_channels=3), None, "weight", (2, 3, 3)),
     "embedding": (lambda: nn.Embedding(5, 4), None, "weight", (3, 2)),
     # After set_np, a hybridized block cannot hold a stock one.
-    "lstm": (lambda: (gc.ManifoldLSTM if mx.npx.is_np_array() else rnn.LSTM)(4), lambda: rnn.LSTM(4), "*weight", (3, 2, 6)),
+    "lstm": (
+        lambda: (gc.ManifoldLSTM if mx.npx.is_np_array() else rnn.LSTM)(4),
+        lambda: rnn.LSTM(4),
+        "*weight",
+        (3, 2, 6),
+    ),
 }
 
 
