@@ -121,8 +121,8 @@ class Constraint:
         name = getattr(getattr(self.transfer, "func", self.transfer), "__name__", repr(self.transfer))
         seen = f" as one variable of shape {self.manifold.var_shape}" if self.weight_shape else ""
         return (
-            f". The layout {name} read this {tuple(weight_shape)} weight{seen}. For a stack of matrices, pass "
-            "weight_var_transfer=gluon_cdopt.transfers.identity"
+            f". The layout {name} read this {tuple(weight_shape)} weight{seen}. For a stack of matrices, "
+            "pass weight_var_transfer=gluon_cdopt.transfers.identity"
         )
 
     def _build(self, var_shape: Shape) -> Manifold:
@@ -214,7 +214,7 @@ class Constraint:
         return weight if all(map(operator.is_, points, variables)) else self.weight(points)
 
     def start_from(self, drawn: NDArray) -> tuple[NDArray, list[str]]:
-        """The projection of fresh values, with random blocks for zero ones that have none; and which those are."""
+        """Fresh values projected, with random blocks for zero ones that cannot be; and which those are."""
         manifold, points, redrawn = self.working_manifold, [], []
         for X in self.variables(drawn):
             try:

@@ -29,12 +29,10 @@ class Run(NamedTuple):
     steps: int = STEPS
 
 
-# Each has its own schedule. Our longest fits into the time of the faster peer's.
 RUNS = [
     *(Run(name, "adam") for name in (*PEERS, OURS)),
     Run(OURS, "muon"),
     Run(UNIT_ROWS, "muon"),
-    Run(OURS, "muon", 500),
 ]
 
 

@@ -28,11 +28,6 @@ def has_hooks(block: Block) -> bool:
     return bool(block._forward_hooks or block._forward_pre_hooks)
 
 
-def has_graph(block: Block) -> bool:
-    """Whether calling `block` runs a graph that was traced earlier."""
-    return bool(getattr(block, "_active", False) and block._cached_op)
-
-
 def overrides(block: Block, base: type) -> list[str]:
     """The methods that may take part in the forward pass of `base`, and that `block` replaces."""
 

@@ -56,6 +56,9 @@ class ManifoldParameter(Parameter):
     revision = 0
     upkeep: upkeep.Upkeep
     _constraint: Constraint
+    _data: Any
+    _deferred_init: tuple[Any, ...]
+    _grad: Any
     _grad_stype: str
     _stand_ins: dict[mx.Context, tuple[NDArray, NDArray]]
     _var: Symbol | None
@@ -214,8 +217,8 @@ class ManifoldParameter(Parameter):
             except (TypeError, AttributeError, AssertionError, NotImplementedError) as error:
                 culprit = "its map and A(X)" if self.maps else "A(X)"
                 raise TypeError(
-                    f"cannot hybridize {self.name} on {constraint!r}: {error}. Write {culprit} with operators "
-                    "that take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize this block"
+                    f"cannot hybridize {self.name} on {constraint!r}: {error}. Write {culprit} with "
+                    "operators that take symbols (see gluon_cdopt.manifolds.operators), or do not hybridize"
                 ) from error
 
         return self.traced(apply, lambda weight: weight, weight)
@@ -369,7 +372,7 @@ class ManifoldParameter(Parameter):
                     InfeasibleWeightError
                 ):  # About one large square draw in a hundred is singular by chance.
                     values, zeros = self._draw(init, default_init)
-            self._deferred_init: tuple[Any, ...] = ()
+            self._deferred_init = ()
             self._init_impl(values, contexts)
         if zeros:
             self.warn(
@@ -455,7 +458,7 @@ class ManifoldParameter(Parameter):
             keywords = vars(state.pop("recipe")) if "recipe" in state else {}
             state["_constraint"] = Constraint(beta=state.pop("penalty_param", 0), **keywords)
         patches.install()
-        vars(self).update(state, upkeep=upkeep.Upkeep(), _stand_ins={}, _var_signature=(None, None))
+        self.__dict__.update(state, upkeep=upkeep.Upkeep(), _stand_ins={}, _var_signature=(None, None))
         if self.has_data:
             self._init_impl(from_numpy(state["_data"], ctx=mx.cpu()), self._ctx_list)
             if self.is_constrained:

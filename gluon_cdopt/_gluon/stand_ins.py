@@ -49,7 +49,8 @@ def forward(block: Block, *args: Any, **kwargs: Any) -> Any:
 
 
 def describe(block: Block) -> str:
-    text, shown = type(block).__repr__(block), getattr(block, "_shown_in_repr", ())
+    cls: Any = type(block)
+    text, shown = cls.__repr__(block), getattr(block, "_shown_in_repr", ())
     named = {**{p: name for name, p in block.params.items()}, **{p: n for n, p in block._reg_params.items()}}
     notes = [
         f"{name} on {p.declared.name}" for p, name in named.items() if is_constrained(p) and p not in shown

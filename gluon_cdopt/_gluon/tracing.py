@@ -162,7 +162,7 @@ def _describe_all(symbols: list[Symbol], current: Trace | None) -> list[Descript
 
 
 def describe(x: Tensor, now: bool = False) -> Description:
-    """The shape and dtype of `x`: of a symbol, only under `needs_shapes`, or `now` for a walk of the graph."""
+    """Its shape and dtype: of a symbol, only under `needs_shapes`, or `now` for a walk of the graph."""
     if isinstance(x, NDArray):
         return Description(x.shape, np.dtype(x.dtype))
     current = trace.get()

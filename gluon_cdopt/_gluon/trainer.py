@@ -69,15 +69,17 @@ class LocalUpdateTrainer(Trainer):
     """
 
     _has_ballot = False
+    _optimizer: mx.optimizer.Optimizer
+    _updaters: list[Any]
 
     @classmethod
-    def convert(cls, trainer: Trainer) -> None:
+    def convert(cls: Any, trainer: Trainer) -> None:
         """Make a stock trainer, or one of a user's class, an instance of this one too."""
         if isinstance(trainer, cls):
             return
         if is_built := hasattr(trainer, "_params_to_init"):
             _require_local_update(trainer)
-        trainer.__class__ = _blend(type(trainer), cls)
+        trainer.__class__ = _blend(trainer.__class__, cls)
         if is_built:
             trainer._take_over()
 
@@ -113,10 +115,10 @@ class LocalUpdateTrainer(Trainer):
             self._init_params()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _is_unpickled=True)  # Its parameters may not be whole yet.
+        self.__dict__.update(state, _is_unpickled=True)  # Its parameters may not be whole yet.
 
     def _reconnect(self) -> None:
-        if vars(self).pop("_is_unpickled", False):
+        if self.__dict__.pop("_is_unpickled", False):
             self._optimizer.param_dict = dict(enumerate(self._params))
             for param in self._params:
                 param._trainer = self

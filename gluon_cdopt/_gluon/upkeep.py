@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._arrays import legacy

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,11 +60,11 @@ def convolution_norm(kernel: np.ndarray, groups: int, axes: Sequence[Axis]) -> f
     """
     scale = _scale(kernel)
     taps = (kernel / scale).reshape(groups, len(kernel) // groups, *kernel.shape[1:])
-    delays = []
+    delays: list[np.ndarray] = []
     for axis in axes:
         offsets = axis.dilation * np.arange(axis.size)
         steps, places = (np.unique(x, return_inverse=True) for x in np.divmod(offsets, axis.stride))
-        spread = np.zeros((axis.size, len(steps[0]), len(places[0])))
+        spread: Any = np.zeros((axis.size, len(steps[0]), len(places[0])))
         spread[np.arange(axis.size), steps[1], places[1]] = 1
         taps = np.moveaxis(np.tensordot(taps, spread, (len(delays) + 3, 0)), -2, len(delays))
         delays.append(steps[0])
@@ -81,7 +81,7 @@ def _orthogonal_norm(taps: np.ndarray, delays: list[np.ndarray]) -> float | None
     )
     pairs, middle = which.reshape(len(taps), -1), len(shifts) // 2
 
-    def correlation(shift: int) -> np.ndarray:
+    def correlation(shift: int) -> Any:
         return sum(taps[i] @ taps[j].swapaxes(-1, -2) for i, j in np.argwhere(pairs == shift))
 
     central, others = np.linalg.eigvalsh(correlation(middle)).max(), 0.0

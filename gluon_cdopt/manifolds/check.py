@@ -91,7 +91,7 @@ def _measure(manifold: Manifold, start_size: float, random: np.random.RandomStat
 
 
 def require_sound_A(manifold: Manifold, dtype: Any) -> None:
-    """Refuse a user's `A` that is grossly wrong. It is run in `dtype` alone, which may be all that it takes."""
+    """Refuse a user's `A` that is grossly wrong. It runs in `dtype` alone, which may be all it takes."""
     if all(method.__module__.startswith(f"{__package__}.") for method in (manifold.A, manifold.C)):
         return
     if type(manifold).A is Manifold.A:  # It is derived from C.
@@ -116,7 +116,7 @@ def require_sound_A(manifold: Manifold, dtype: Any) -> None:
         ]
     if faults:
         raise ValueError(
-            f"the A of {manifold!r} is wrong, and training would end in the wrong place: {'; '.join(faults)}. "
+            f"the A of {manifold!r} is wrong, and training would end elsewhere: {'; '.join(faults)}. "
             "check_manifold measures it. Mend A, or delete it to have one derived from C"
         )
 

@@ -11,7 +11,7 @@ from ..network import make_plain
 
 
 def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> ParameterDict:
-    """Make parameters read as ``weight_map(weight)`` in every forward pass, after `A` if they are constrained.
+    """Make parameters read as ``weight_map(weight)`` in a forward pass, after `A` if they are constrained.
 
     The new parameters are in ``block.collect_params()`` and in checkpoints, beside the original keys. They
     are initialized at once if the weight has values, and otherwise by the first batch. While they alone are
@@ -21,7 +21,7 @@ def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Parameter
     ----------
     block : Block
     name : str or list of str
-        As in `constrain`. All the matches are mapped, or none. A pattern passes over the maps' own parameters.
+        As in `constrain`. All the matches are mapped, or none. Patterns skip the maps' own parameters.
     weight_map : HybridBlock
         From `gluon_cdopt.maps`, or any block that keeps the shape of a matrix with one row for each output.
         Each match gets its own copy, after any maps that it has.
@@ -44,7 +44,8 @@ def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Parameter
     if not isinstance(weight_map, HybridBlock):
         raise TypeError(f"weight_map must be a HybridBlock, such as maps.LowRank(4); got {weight_map!r}")
     deconvolution.wait_until_readable()
-    prepared, new = {}, {}
+    prepared = {}
+    new: dict[str, ManifoldParameter] = {}
     for path, (owner, param) in blocks.find_parameters(block, name).items():
         blocks.require_traceable(owner, param)
         key = blocks.map_key(path, len(ManifoldParameter.adopt(param).maps))

@@ -186,7 +186,7 @@ class Scale(_Map):
         super().__init__(**kwargs)
         if isinstance(init, bool) or not isinstance(init, Real) or not math.isfinite(init):
             raise ValueError(f"init must be a finite number, got {init!r}")
-        self.scale = self._add("scale", (0,), mx.init.Constant(float(init)))
+        self.scale: Parameter = self._add("scale", (0,), mx.init.Constant(float(init)))
 
     def infer_shape(self, weight: NDArray) -> None:
         self.scale.shape = weight.shape[:1]

@@ -62,7 +62,7 @@ class _CooleyTukey:
 class _Bluestein:
     """For a length `n` with no useful factors: rows whose first ``n // 2`` entries are its transform's.
 
-    Since ``2 j k = (j + k)^2 - j^2 - k^2``, the transform is a correlation, which can be padded to any length.
+    Since ``2 j k = (j + k)^2 - j^2 - k^2``, the transform is a correlation, and can be padded to any length.
     """
 
     def __init__(self, n: int) -> None:

@@ -51,6 +51,8 @@ class _Sample(NamedTuple):
 class Solver:
     """Its budget and its history run on through all of its solves."""
 
+    beta: float
+
     def __init__(
         self, function: FlatFunction, method: str, given: dict[str, Any], callback: Callable | None
     ) -> None:

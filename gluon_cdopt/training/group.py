@@ -155,5 +155,5 @@ class Group:
         """Both ends of a variable's step, for each gate of each parameter in it, with their manifold."""
         assert self.constraint is not None
         single = self.constraint.working_manifold if self.rows is None else self.manifold
-        for place, ends in enumerate(zip(*(X.reshape(-1, *single.var_shape) for X in (old, new)))):
-            yield self.params[place // self.constraint.gates], single, *ends
+        for place, (start, end) in enumerate(zip(*(X.reshape(-1, *single.var_shape) for X in (old, new)))):
+            yield self.params[place // self.constraint.gates], single, start, end

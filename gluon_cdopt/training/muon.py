@@ -158,8 +158,8 @@ def _orthogonalized(matrices: NDArray) -> NDArray:
         wide = values if values.shape[-2] <= values.shape[-1] else values.swapaxes(-1, -2)
         X = wide.astype(np.result_type(wide.dtype, np.float32), copy=False)
         # Scaling by the largest entry first keeps the squares from overflowing, or vanishing.
-        tiny, axes = np.finfo(X.dtype).tiny, {"axis": (-2, -1), "keepdims": True}
-        X /= np.maximum(X.max(**axes), -X.min(**axes)) + tiny
+        tiny = np.finfo(X.dtype).tiny
+        X /= np.maximum(X.max((-2, -1), keepdims=True), -X.min((-2, -1), keepdims=True)) + tiny
         G = X @ X.swapaxes(-1, -2)
         squared_norms = np.einsum("...ii", G)[..., None, None] + tiny
         G /= squared_norms

@@ -1,28 +1,27 @@
 """Embedding a ternary tree of 121 nodes in five hyperbolic dimensions (after Nickel and Kiela, 2017)."""
 
 from gluon_cdopt import ManifoldEmbedding, ManifoldTrainer
-from gluon_cdopt.manifolds import Lorentz, PoincareBall
+from gluon_cdopt.manifolds import Lorentz
 from tests.support import array, numpy
 
 import mxnet as mx
 import numpy as np
 from sklearn.metrics import average_precision_score
 
-NODES, STEPS = 121, 300
-RATES = {Lorentz: 0.3, PoincareBall: 0.03}
+NODES, STEPS, RATE = 121, 300, 0.2
 ADJACENT = np.zeros((NODES, NODES), bool)
 ADJACENT[np.arange(1, NODES), np.arange(NODES - 1) // 3] = True
 ADJACENT |= ADJACENT.T
 
 
 def batches(seed=0, size=120, negatives=20):
-    """Rows of a node, one of its neighbours, and other nodes that are not."""
+    """Rows of a node, one of its neighbours, and other nodes that are not; and the share of the top rate."""
     random, edges = np.random.RandomState(seed), np.argwhere(ADJACENT)
     excluded = ADJACENT | np.eye(NODES, dtype=bool)
-    for _ in range(STEPS):
+    for step in range(STEPS):
         pairs = edges[random.permutation(len(edges))[:size]]
         order = np.argsort(random.uniform(size=(size, NODES)) + excluded[pairs[:, 0]], axis=1)
-        yield np.hstack([pairs, order[:, :negatives]])
+        yield np.hstack([pairs, order[:, :negatives]]), 1 - abs(2 * step / STEPS - 1)
 
 
 def mean_average_precision(distances):
@@ -45,8 +44,9 @@ def embed(cls, seed=0):
     mx.random.seed(seed)
     table = ManifoldEmbedding(NODES, 6 if cls is Lorentz else 5, manifold_class=cls, sparse_grad=True)
     table.initialize()
-    trainer = ManifoldTrainer(table.collect_params(), "adam", {"learning_rate": RATES[cls]})
-    for batch in batches(seed):
+    trainer = ManifoldTrainer(table.collect_params(), "adam")
+    for batch, share in batches(seed):
+        trainer.set_learning_rate(RATE * share)
         with mx.autograd.record():
             points = table(array(batch))
             loss = -mx.nd.log_softmax(-table.manifold.dist(points[:, :1], points[:, 1:]))[:, 0]

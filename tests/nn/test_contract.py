@@ -23,8 +23,8 @@ from tests.support import (
     nudge,
     numpy,
     ready,
-    restore_again,
     repickled,
+    restore_again,
     run_python,
     snapshot,
 )

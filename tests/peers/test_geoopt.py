@@ -16,7 +16,8 @@ def their_precision(cls, rate, seed=0):
     drawn = np.random.RandomState(seed).uniform(-0.07, 0.07, (tree.NODES, 6 if cls is Lorentz else 5))
     table = geoopt.ManifoldParameter(space.projx(torch.tensor(drawn, dtype=torch.float32)), manifold=space)
     optimizer = geoopt.optim.RiemannianAdam([table], lr=rate)
-    for batch in tree.batches(seed):
+    for batch, share in tree.batches(seed):
+        optimizer.param_groups[0]["lr"] = rate * share
         optimizer.zero_grad()
         points = table[torch.tensor(batch)]
         (-torch.log_softmax(-space.dist(points[:, :1], points[:, 1:]), 1)[:, 0]).mean().backward()

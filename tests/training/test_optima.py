@@ -25,7 +25,7 @@ over_optimizers = pytest.mark.parametrize("optimizer", OPTIMIZERS)
 
 
 def nearest_point_problems():
-    """For each set: its arguments, a point, and an outward normal there. Their sum is nearest to the point."""
+    """For each set: its arguments, a point, and an outward normal there. The point is nearest to the sum."""
     random = np.random.RandomState(0)
     U, V = (np.linalg.qr(random.standard_normal((n, n)))[0] for n in (6, 4))
     S, K = (noise + sign * noise.T for noise, sign in zip(0.05 * random.standard_normal((2, 4, 4)), (1, -1)))
