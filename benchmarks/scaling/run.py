@@ -166,18 +166,24 @@ def table_length() -> str:
     return markdown(["a table's step, ms", "100,000 rows", "1,000,000 rows", "ratio"], lines)
 
 
-def bilinear_after(first_batch: int) -> Workload:
-    layer = gc.ManifoldBilinear(1024, 16, 128, manifold_class=gc.manifolds.Stiefel)
+def serving_after(is_bilinear: bool, first: int, later: int) -> Workload:
+    widths, keywords = (1024, 16) if is_bilinear else (1024,), {"manifold_class": gc.manifolds.Stiefel}
+    layer = (
+        gc.ManifoldBilinear(*widths, 128, **keywords) if is_bilinear else gc.ManifoldDense(512, **keywords)
+    )
     layer.initialize()
-    compiled(layer)(batch(first_batch, 1024), batch(first_batch, 16))
-    return running(layer, batch(4096, 1024), batch(4096, 16))
+    compiled(layer)(*(batch(first, width) for width in widths))
+    return running(layer, *(batch(later, width) for width in widths))
 
 
 def first_batch() -> str:
-    sizes = 1, 4096
-    results = _measure("scaling.run", "bilinear_after", *({"first_batch": size} for size in sizes))
-    lines = [[size, f"{result.milliseconds:.0f}"] for size, result in zip(sizes, results)]
-    return markdown(["first batch of ManifoldBilinear(1024, 16, 128)", "ms for a later batch of 4096"], lines)
+    sizes, lines = (1, 4096), []
+    names = {True: "ManifoldBilinear(1024, 16, 128)", False: "ManifoldDense(512, in_units=1024)"}
+    for is_bilinear, later in itertools.product(names, sizes):
+        cases = ({"is_bilinear": is_bilinear, "first": first, "later": later} for first in sizes)
+        times = [result.milliseconds for result in _measure("scaling.run", "serving_after", *cases)]
+        lines.append([names[is_bilinear], later, *(f"{value:.1f}" for value in times)])
+    return markdown(["unfrozen, on Stiefel", "batch", "ms after a first batch of 1", "of 4096"], lines)
 
 
 def _memory_over_a_long_run(penalty: bool) -> list[float]:

@@ -64,6 +64,13 @@ class WeightMap:
         self.block.hybridize(False)  # Which drops the graph that inferred its shapes.
         self.is_fitted = True
 
+    def fit_if_ready(self, param: ManifoldParameter) -> None:
+        is_ready = param.has_data and all(
+            own.has_data or own._deferred_init for own in self.parameters.values()
+        )
+        if is_ready and not self.is_fitted:
+            self.fit(param)
+
     def __call__(self, param: ManifoldParameter, weight: Tensor) -> Tensor:
         if not self.is_fitted:
             self.fit(param)
@@ -91,6 +98,8 @@ class WeightMap:
 def attach(owners: list[Block], param: Parameter, weight_map: WeightMap) -> None:
     mapped = ManifoldParameter.adopt(param)
     mapped.maps += (weight_map,)
+    for own in () if weight_map.is_fitted else weight_map.parameters.values():
+        own.after_initialize = functools.partial(weight_map.fit_if_ready, mapped)
     blocks.use_dense_gradient(param)
     graphs.invalidate(param)
     mapped._constrained_at = mapped._changed_at

@@ -52,6 +52,7 @@ class ManifoldParameter(Parameter):
     biases: tuple[Parameter, ...] = ()
     # What the effective weight passes through after A.
     maps: tuple[Any, ...] = ()
+    after_initialize: Callable[[], None] | None = None
     # Counts the changes of its values, so that no effective weight outlives them.
     revision = 0
     upkeep: upkeep.Upkeep
@@ -358,6 +359,8 @@ class ManifoldParameter(Parameter):
         except InfeasibleWeightError:
             self._data, self._grad, self._deferred_init = kept
             raise
+        if self.after_initialize is not None:
+            self.after_initialize()
 
     def _finish_deferred_init(self) -> None:
         if not self._deferred_init:

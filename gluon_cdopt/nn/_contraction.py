@@ -12,7 +12,7 @@ from .. import _kernels
 from .._arrays import Tensor, needs_gradient, operators
 from .._checks import Shape
 from .._gluon.parameter import ManifoldParameter
-from .._kernels import MAX_INTERMEDIATE_PER_ROW, linear, split_rows, trained_linear
+from .._kernels import MAX_INTERMEDIATE_PER_ROW, TYPICAL_ROWS, linear, split_rows, trained_linear
 from ..manifolds.base import Fold
 
 
@@ -32,9 +32,11 @@ class BilinearForm:
     def __call__(self, x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
         out, in1, in2 = self.shape
         # All orders do the same large product. They differ in the entries that they move besides.
-        costs = {"second": self.rows * out * in1, "first": self.rows * out * in2 + math.prod(self.shape)}
+        # A graph goes on to serve other batches, and what suits a tiny one can be very slow on those.
+        rows = max(self.rows, TYPICAL_ROWS) if isinstance(x1, mx.sym.Symbol) else self.rows
+        costs = {"second": rows * out * in1, "first": rows * out * in2 + math.prod(self.shape)}
         if self._pairs_fit:
-            costs["pairs"] = self.rows * in1 * in2
+            costs["pairs"] = rows * in1 * in2
         order = _kernels.cheapest(costs)
         if order == "pairs":
             return self._from_pairs(self._pairs(x1, x2), weight)

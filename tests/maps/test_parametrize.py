@@ -118,6 +118,15 @@ def test_checkpoints_copies_and_exports_keep_the_map(kind, mode, hybrid, tmp_pat
         assert_close(nn.SymbolBlock.imports(f"{path}-symbol.json", "data", f"{path}-0000.params")(x), net(x))
 
 
+@over_maps
+def test_a_map_is_initialized_with_a_weight_whose_shape_is_known(kind):
+    layer = nn.Dense(4, in_units=6)
+    adapter = gc.parametrize(layer, "weight", MAPS[kind][0]())
+    layer.initialize()
+    assert all(param.data().size for param in adapter.values())
+    assert_close(gc.effective_weight(layer.weight), layer.weight)
+
+
 def test_a_rotation_keeps_the_rows_gram_matrix():
     layer = ready(nn.Dense(3, in_units=8))
     W = numpy(layer.weight)
