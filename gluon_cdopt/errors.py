@@ -29,7 +29,7 @@ class InfeasibleWeightError(ValueError):
 
 
 class ManifoldWarning(UserWarning):
-    """A constrained weight is not what its user probably takes it for.
+    """A constrained weight starts at random where its initializer gave zeros, or is stuck in training.
 
     The message names the parameter, what was measured, and the remedy. It is given once for each
     parameter and cause.

@@ -17,7 +17,7 @@ from sklearn.metrics import average_precision_score
 MAMMAL = "01861778"
 DIMENSIONS, STEPS, BATCH_SIZE, NEGATIVES = 5, 3000, 256, 50
 MODELS = ("PoincareBall", "Lorentz")
-RATES = (50, 100, 200)
+RATES = (25, 50, 100, 200)
 
 
 class Setting(NamedTuple):

@@ -49,11 +49,11 @@ class Muon(mx.optimizer.Optimizer):
 
     Examples
     --------
-    >>> from gluon_cdopt import ManifoldDense, ManifoldTrainer
+    >>> from gluon_cdopt import ManifoldDense
     >>> from gluon_cdopt.manifolds import Stiefel
     >>> layer = ManifoldDense(4, in_units=8, manifold_class=Stiefel)
     >>> layer.initialize()
-    >>> trainer = ManifoldTrainer(layer.collect_params(), "muon")
+    >>> trainer = mx.gluon.Trainer(layer.collect_params(), "muon")
     >>> with mx.autograd.record():
     ...     loss = layer(mx.nd.ones((2, 8)))
     >>> loss.backward()
