@@ -40,6 +40,6 @@ def test_the_ranking_counts_feasible_means_within_a_point():
         for score in scores
     ]
     lines = robustness.ranking(rows).splitlines()
-    assert "| ManifoldTrainer | 82.0 | 60.0 | 3 | 2 | 3 |" in lines
-    assert "| geoopt | 83.0 | 58.5 | 2 | 1 | 1 |" in lines
-    assert "| CDOpt | nan | nan | 0 | 0 | 0 |" in lines
+    assert "| gluon_cdopt | 82.0 (-) | 60.0 (-) | 3 | 2 | 3 |" in lines
+    assert "| geoopt | 83.0 (-) | 58.5 (-) | 2 | 1 | 1 |" in lines
+    assert "| CDOpt | - (-) | - (-) | 0 | 0 | 0 |" in lines

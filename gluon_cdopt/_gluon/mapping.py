@@ -92,7 +92,7 @@ class WeightMap:
         return layout.var_to_weight(legacy(result))
 
     def __repr__(self) -> str:
-        return " ".join(repr(self.block).split())
+        return " ".join(repr(self.block).split()).replace("( )", "()")
 
 
 def attach(owners: list[Block], param: Parameter, weight_map: WeightMap) -> None:
