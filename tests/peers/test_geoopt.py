@@ -34,7 +34,7 @@ def test_distances(cls):
     assert_close(ours.dist(x, y), theirs.dist(torch.tensor(x), torch.tensor(y)).detach().numpy(), 1e-9)
 
 
-@pytest.mark.parametrize(("cls", "their_rate"), [(Lorentz, 0.03), (PoincareBall, 0.1)])
+@pytest.mark.parametrize(("cls", "their_rate"), [(Lorentz, 0.01), (PoincareBall, 0.3)])
 def test_a_tree_embeds_no_worse_than_in_geoopt(cls, their_rate):
-    """Their rate is the best of 0.01, 0.03, 0.1 and 0.3."""
+    """Their rate is the best of 0.01, 0.03, 0.1, 0.3, 1 and 3."""
     assert tree.embed(cls) >= their_precision(cls, their_rate) > 0.7
