@@ -1,4 +1,4 @@
-"""The network, and the four ways to adapt it. Each also trains a new last layer."""
+"""The network, and the ways to adapt it. Each also trains a new last layer."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ METHODS = {
     "last layer": None,
     "all weights": None,
     "LowRank(4)": gc.maps.LowRank(4),
+    "LowRank(8)": gc.maps.LowRank(8),
     "Rotation(8)": gc.maps.Rotation(8),
 }
 

@@ -1,4 +1,4 @@
-"""Adapt a trained network in four ways, each at the rate that does best on held-out images."""
+"""Adapt a trained network in several ways, each at the rate that does best on held-out images."""
 
 from __future__ import annotations
 

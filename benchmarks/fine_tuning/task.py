@@ -10,7 +10,7 @@ import numpy as np
 
 CLASSES, BATCH_SIZE = 5, 50
 BASE_STEPS, STEPS, EXAMPLES, HELD_OUT = 1200, 150, 300, 2000
-RATES = (0.001, 0.003, 0.01, 0.03)
+RATES = (0.001, 0.003, 0.01, 0.03, 0.1)
 
 
 def _half(data: Data, first: int) -> Data:

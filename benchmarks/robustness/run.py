@@ -97,7 +97,9 @@ def pass_map(rows: list[Row]) -> Figure:
     for ax, method in zip(figure.subplots(len(METHODS), sharex=True), METHODS):
         counts = [[passes[(method, task, *column)] for column in COLUMNS] for task in tasks]
         image = ax.imshow(counts, "Blues", vmin=0, vmax=seeds, aspect="auto")
-        ax.set_title(f"{method}: {sum(map(sum, counts))} passes", fontsize=10)
+        runs = sum(row["method"] == method for row in rows)
+        note = " (it takes no Muon)" if method == "geoopt" else ""
+        ax.set_title(f"{method}: {sum(map(sum, counts))} of {runs} runs pass{note}", fontsize=10)
         ax.set_yticks(range(len(tasks)), tasks, fontsize=8)
         _label_columns(ax)
     figure.colorbar(image, ax=figure.axes, ticks=range(seeds + 1), label="seeds that pass", shrink=0.3)
@@ -150,7 +152,8 @@ def accuracy_map(rows: list[Row]) -> Figure:
     means, tasks = accuracies(rows), grid.GRIDS["fashion"]
     near = near_best(means, SAME_TASK)
     figure = Figure(figsize=(11, 5), layout="constrained")
-    figure.suptitle("Test accuracy in percent. Bold: within a point of the best. Dash: not feasible", size=10)
+    key = "Bold: within a point of the best. Dash: not feasible, or not run (geoopt takes no Muon)"
+    figure.suptitle(f"Test accuracy in percent. {key}", size=10)
     for ax, task in zip(figure.subplots(len(tasks), sharex=True), tasks):
         keys = [[(method, task, *column) for column in COLUMNS] for method in METHODS]
         percent = np.array([[100 * means.get(key, np.nan) for key in line] for line in keys])
