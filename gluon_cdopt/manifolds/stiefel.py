@@ -19,7 +19,7 @@ PROBE_COUNT = 16
 # Once in 10^9, sixteen probes underestimate ||E^2|| by more than the first factor, or ||E||^2 by more
 # than the second times ||E^2||. Both are lower tails of sums of chi-squared variables.
 PROBE_MARGIN, PROBE_SLACK = 4, 2.3
-# A restored point lies this many times inside the tolerance, which lasts it for some steps.
+# Values that were assigned end this many times nearer to their projection than the tolerance asks.
 HEADROOM = 16
 
 
@@ -124,10 +124,18 @@ class Stiefel(GramManifold):
 
     @in_numpy
     def restore(self, X: Any, tolerance: float) -> Any:
+        return self._restore_to(X, tolerance, tolerance / HEADROOM)
+
+    def retract(self, old: np.ndarray, new: np.ndarray, fraction: float, tolerance: float) -> Any:
+        if (end := self.cap_step(old, new, fraction)) is not new:
+            new[...] = end
+        return self._restore_to(new, tolerance, tolerance)  # The next step would undo a further pass.
+
+    def _restore_to(self, X: np.ndarray, tolerance: float, goal: float) -> np.ndarray | None:
         members = X.reshape(self.members, -1, *X.shape[-2:])
         if 2 * np.finfo(X.dtype).eps * math.sqrt(members.shape[1]) * self._p > tolerance:
             return super().restore(X, tolerance)  # Rounding matters, so it must be measured.
-        end = self._restored(members, tolerance, tolerance / HEADROOM, MAX_RESTORING_PASSES)
+        end = self._restored(members, tolerance, goal, MAX_RESTORING_PASSES)
         return None if end is None else end.reshape(X.shape)
 
     def _restored(self, X: np.ndarray, tolerance: float, goal: float, passes: int) -> np.ndarray | None:

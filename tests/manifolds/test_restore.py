@@ -66,6 +66,15 @@ def test_a_point_stays_only_within_tolerance_and_else_goes_to_its_projection(man
 
 
 @over_manifolds
+def test_a_step_ends_within_tolerance_where_a_later_check_leaves_it(manifold, dtype):
+    for X, projection in drifted(manifold, [2e-3, 0.01, 0.02, 0.04, 0.1, 0.3], dtype):
+        end = manifold.retract(projection.astype(dtype), X, 10, TOLERANCE)
+        assert excess(manifold, end) <= 1
+        assert np.linalg.norm(end - projection) <= TOLERANCE * np.linalg.norm(projection)
+        assert np.array_equal(manifold.restore(end.copy(), TOLERANCE), end)
+
+
+@over_manifolds
 @pytest.mark.parametrize("fault", [0, np.nan, np.inf, 1e30])
 def test_a_point_with_no_cheap_way_is_left_unharmed(manifold, fault):
     X = np.full(manifold.var_shape, fault, "float32")
