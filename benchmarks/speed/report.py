@@ -91,7 +91,7 @@ def _everyday(rows: list[Row]) -> str:
 
 
 def summary(rows: list[Row]) -> str:
-    """The tables of docs/performance.md, and with a baseline one more."""
+    """The tables of docs/performance.md and docs/results/speed.md, and with a baseline one more."""
     gains = {job.name: _ratios(rows, job.name, [BASELINE], OURS) for job in JOBS}
     titled = {**_comparisons(rows), f"the {BASELINE}'s time over ours": gains}
     return "\n\n".join([_everyday(rows), *(_table(*item) for item in titled.items())]).strip()
