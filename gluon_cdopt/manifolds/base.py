@@ -395,8 +395,7 @@ class Manifold:
 
         It may overwrite and return `new`. If it returns None, `new` must hold the end of the capped step.
         """
-        if (end := self.cap_step(old, new, fraction)) is not new:
-            new[...] = end
+        new[...] = self.cap_step(old, new, fraction)
         return self.restore(new, tolerance)
 
     @property

@@ -127,8 +127,7 @@ class Stiefel(GramManifold):
         return self._restore_to(X, tolerance, tolerance / HEADROOM)
 
     def retract(self, old: np.ndarray, new: np.ndarray, fraction: float, tolerance: float) -> Any:
-        if (end := self.cap_step(old, new, fraction)) is not new:
-            new[...] = end
+        new[...] = self.cap_step(old, new, fraction)
         return self._restore_to(new, tolerance, tolerance)  # The next step would undo a further pass.
 
     def _restore_to(self, X: np.ndarray, tolerance: float, goal: float) -> np.ndarray | None:
