@@ -21,6 +21,7 @@ from tqdm import tqdm
 OURS = "gluon_cdopt"
 PEERS = ("CDOpt", "geoopt", "orthogonal")
 METHODS = (OURS, "our penalty", *PEERS)
+WITHOUT_MUON = "geoopt"  # It steps only through its own optimizers.
 COLUMNS = [(optimizer, str(rate)) for optimizer in grid.OPTIMIZERS for rate in grid.RATES]
 KEY = ("method", *grid.Setting._fields)
 FILES = {"digits": "robustness", "fashion": "robustness-fashion"}
@@ -44,8 +45,7 @@ def measure(path: Path, method: str, settings: list[grid.Setting], options: argp
     kept = read(path) if options.resume and path.exists() else []
     done = {tuple(row[column] for column in KEY) for row in kept}
     cases = [(method, setting) for setting in settings if (method, *map(str, setting)) not in done]
-    # geoopt steps only through its own optimizers.
-    cases = [case for case in cases if (method, case[1].optimizer) != ("geoopt", "muon")]
+    cases = [case for case in cases if (method, case[1].optimizer) != (WITHOUT_MUON, "muon")]
     use_threads(1)
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         for row in tqdm(pool.imap(run, cases), method, len(cases)):
@@ -98,7 +98,7 @@ def pass_map(rows: list[Row]) -> Figure:
         counts = [[passes[(method, task, *column)] for column in COLUMNS] for task in tasks]
         image = ax.imshow(counts, "Blues", vmin=0, vmax=seeds, aspect="auto")
         runs = sum(row["method"] == method for row in rows)
-        note = " (it takes no Muon)" if method == "geoopt" else ""
+        note = " (it takes no Muon)" if method == WITHOUT_MUON else ""
         ax.set_title(f"{method}: {sum(map(sum, counts))} of {runs} runs pass{note}", fontsize=10)
         ax.set_yticks(range(len(tasks)), tasks, fontsize=8)
         _label_columns(ax)
@@ -152,7 +152,7 @@ def accuracy_map(rows: list[Row]) -> Figure:
     means, tasks = accuracies(rows), grid.GRIDS["fashion"]
     near = near_best(means, SAME_TASK)
     figure = Figure(figsize=(11, 5), layout="constrained")
-    key = "Bold: within a point of the best. Dash: not feasible, or not run (geoopt takes no Muon)"
+    key = f"Bold: within a point of the best. Dash: not feasible, or not run ({WITHOUT_MUON} takes no Muon)"
     figure.suptitle(f"Test accuracy in percent. {key}", size=10)
     for ax, task in zip(figure.subplots(len(tasks), sharex=True), tasks):
         keys = [[(method, task, *column) for column in COLUMNS] for method in METHODS]
