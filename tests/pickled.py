@@ -78,6 +78,16 @@ def mixed():
     return sequential(nn.Dense(6, "tanh"), dense(6, m.Stiefel), dense(6, m.Stiefel), nn.Dense(2))
 
 
+class CountingTrainer(mx.gluon.Trainer):
+    """A user's subclass."""
+
+    steps = 0
+
+    def step(self, batch_size):
+        self.steps += 1
+        super().step(batch_size)
+
+
 def rayleigh(x):
     return (mx.nd.array([3, 1, 2], dtype="float64") * x * x).sum()
 
@@ -156,6 +166,17 @@ BLOCKS_SINCE_0_2 = {
         [(2, 3, 5)],
     ),
 }
+BLOCKS_SINCE_0_3 = {
+    "certified-residual": (
+        lambda: sequential(
+            lipschitz.OrthogonalConv1D(4, 3, padding=1, padding_mode="circular"),
+            lipschitz.BatchCentering(),
+            lipschitz.Residual(sequential(lipschitz.OrthogonalConv1D(4, 1), lipschitz.GroupSort())),
+            gc.ManifoldDense(3, manifold_class=m.Stiefel, weight_var_transfer=transfers.per_input),
+        ),
+        [(2, 3, 6)],
+    ),
+}
 MANIFOLDS = [
     (m.Euclidean, (3, 4), {}),
     (m.Sphere, (2, 3), {}),
@@ -182,10 +203,15 @@ MANIFOLDS_SINCE_0_2 = [
     (m.ComplexStiefel, (6, 4), {}),
 ]
 TRAINERS = {"trained": gc.ManifoldTrainer, "trained-by-stock": mx.gluon.Trainer}
+WHOLE_TRAINERS = {
+    "trainer": (mx.gluon.Trainer, "adam"),
+    "trainer-muon": (gc.ManifoldTrainer, "muon"),
+    "trainer-subclass": (CountingTrainer, "adam"),
+}
 
 
 def _block_that_ran(name, drift=0.01):
-    build, shapes = {**BLOCKS, **BLOCKS_SINCE_0_2}[name]
+    build, shapes = {**BLOCKS, **BLOCKS_SINCE_0_2, **BLOCKS_SINCE_0_3}[name]
     block = ready(build(), init=mx.init.Normal(0.3))
     inputs = [np.random.randint(7, size=s) if name == "embedding" else np.random.randn(*s) for s in shapes]
     block(*map(array, inputs))
@@ -198,12 +224,30 @@ def _block_in_training(trainer_class):
     """Its plain parameters refer to their trainer."""
     block, x = ready(mixed(), init=mx.init.Normal(0.3)), np.random.randn(4, 6)
     trainer = trainer_class(block.collect_params(), "adam", {"learning_rate": 0.002})
-    for _ in range(3):
+    train(block, trainer, x, steps=3)
+    return _beside_its_results(block, [x]), trainer
+
+
+def four_equal_layers():
+    """Enough of them for a trainer to stack."""
+    return ready(sequential(*[dense(6, m.Stiefel) for _ in range(4)]), init=mx.init.Normal(0.3))
+
+
+def train(block, trainer, x, steps):
+    for _ in range(steps):
         with mx.autograd.record():
             loss = (block(array(x)) - 1) ** 2
         loss.backward()
         trainer.step(len(x))
-    return _beside_its_results(block, [x]), trainer
+
+
+def _trainer_beside_its_next_step(trainer_class, optimizer):
+    block, x = four_equal_layers(), np.random.randn(4, 6)
+    trainer = trainer_class(block.collect_params(), optimizer, {"learning_rate": 0.002})
+    train(block, trainer, x, steps=3)
+    saved = pickle.dumps((block, trainer), protocol=4)
+    train(block, trainer, x, steps=1)
+    return {"pickle": saved, "x": x, "next": snapshot(block)}
 
 
 def _beside_its_results(block, inputs):
@@ -255,6 +299,10 @@ def write(folder):
     trainers = {}  # They must outlive the pickling.
     for name, trainer_class in TRAINERS.items():
         contents[name], trainers[name] = _block_in_training(trainer_class)
+
+    contents.update({name: _block_that_ran(name, drift=0.002) for name in BLOCKS_SINCE_0_3})
+    for name, (trainer_class, optimizer) in WHOLE_TRAINERS.items():
+        contents[name] = _trainer_beside_its_next_step(trainer_class, optimizer)
 
     Path(folder).mkdir()
     for name, content in contents.items():

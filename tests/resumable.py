@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gluon_cdopt as gc
 from gluon_cdopt.manifolds import GeneralizedStiefel, Oblique, Stiefel
-from tests import pickled
+from tests import adapted, pickled
 from tests.support import array, numpy, ready, snapshot
 
 import mxnet as mx
@@ -90,6 +90,14 @@ def _release_stock_states(folder):
     np.savez(f"{folder}/stock-next.npz", **train(net, trainer, BATCHES[3:4]))
 
 
+def _release_muon_states(folder):
+    net, trainer = start(4, "muon")
+    train(net, trainer, BATCHES[:3])
+    net.save_parameters(f"{folder}/muon.params")
+    trainer.save_states(f"{folder}/muon.states")
+    np.savez(f"{folder}/muon-next.npz", **train(net, trainer, BATCHES[3:4]))
+
+
 def release(folder):
     Path(folder).mkdir(parents=True)
     net, trainer = first_half(folder)
@@ -100,6 +108,8 @@ def release(folder):
     pickled.write(f"{folder}/pickles")
     _release_stock_states(folder)
     _release_far_checkpoint(folder)
+    _release_muon_states(folder)
+    adapted.write(f"{folder}/adapted")
 
 
 if __name__ == "__main__":
