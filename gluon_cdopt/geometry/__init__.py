@@ -1,0 +1,1 @@
+"""Layers whose activations lie on a manifold."""
