@@ -18,7 +18,8 @@ from scipy.special import expit
 from .. import _checks
 from .._arrays import from_numpy, in_current_mode, legacy
 from .._checks import Shape
-from .._gluon import blocks, layers, same_graph
+from .._gluon import blocks
+from . import _layers, _same_graph
 from ._rules import ACTIVATIONS, PASS_THROUGH, RULES, WEIGHT_MARGIN, Facts, act, works_along_batch
 from ._weights import NoBound, served
 from .residual import Residual
@@ -68,7 +69,7 @@ def prove(net: Block, shape: Shape, dtype: Any, ctx: mx.Context | None) -> Proof
     with mx.autograd.pause(), np.errstate(all="ignore"):
         proof = _follow(net, "net", Proof(zeros, copies, 1.0, casting))
         for path, block in blocks.walk(net, "net."):
-            if not same_graph.is_current(block):
+            if not _same_graph.is_current(block):
                 raise ValueError(
                     f"cannot vouch for {_naming(block, path[:-1])}: its graph is not what its layers would "
                     "trace now, in inference. If they changed after its first call, call hybridize() again"
@@ -85,7 +86,7 @@ def _follow(block: Block, path: str, before: Proof) -> Proof:
         return _follow_stated(block, path, before)
     known = _known_class(block, path)
     if known in CHAINS:
-        for name, child in layers.children(block).items():
+        for name, child in _layers.children(block).items():
             before = _follow(child, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", before)
         return before
     try:
@@ -97,18 +98,20 @@ def _follow(block: Block, path: str, before: Proof) -> Proof:
 def _states_constant(block: Block) -> bool:
     """Whether `block` has a constant, other than one that a class stated for another forward pass."""
     stater = next((cls for cls in type(block).__mro__ if STATED in vars(cls)), None)
-    is_inherited = stater is not None and not layers.overrides(block, stater) and not layers.has_hooks(block)
+    is_inherited = (
+        stater is not None and not _layers.overrides(block, stater) and not _layers.has_hooks(block)
+    )
     return STATED in vars(block) or is_inherited
 
 
 def _known_class(block: Block, path: str) -> type:
     """The class whose rule holds for `block`."""
     known = next((cls for cls in type(block).__mro__ if cls in (*RULES, *CHAINS, Residual)), None)
-    if layers.has_hooks(block):
+    if _layers.has_hooks(block):
         cause = "it has a forward hook, which may change its arrays"
     elif known is None:
         cause = "no bound is known for this kind of block"
-    elif replaced := layers.overrides(block, known):
+    elif replaced := _layers.overrides(block, known):
         cause = f"it replaces {' and '.join(replaced)} of {known.__name__}"
     elif not isinstance(act(block), (type(None), *ACTIVATIONS)):
         cause = "its act is not one of the known activations"

@@ -12,12 +12,12 @@ from mxnet.gluon.contrib.nn import Identity
 
 from .._checks import Shape
 from .._gluon import blocks, deconvolution
-from .._gluon.layers import setting
 from ..nn import conv
 from ..nn.basic import CenteredLayer, MyDense
 from ..nn.dense import ManifoldDense
 from ..nn.fourier import HalfFourier
 from ..nn.modrelu import ModReLU
+from ._layers import setting
 from ._norms import Axis, convolution_norm, pooling_norm, spectral_norm
 from ._weights import NoBound, on_each_context, served
 from .centering import SCALE, BatchCentering

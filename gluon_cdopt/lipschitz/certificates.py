@@ -14,7 +14,7 @@ from tqdm import tqdm
 from .. import _checks
 from .._arrays import from_numpy, in_current_mode
 from .._gluon import blocks
-from .._gluon.layers import setting
+from ._layers import setting
 from ._proof import Proof, prove
 from ._weights import placement
 from .margins import GAP_PER_DISTANCE, class_indices

@@ -15,12 +15,12 @@ from mxnet.gluon import nn
 from .. import _checks
 from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._checks import Shape
-from .._gluon import layers
 from .._gluon.tracing import describe, needs_shapes
 from ..manifolds import Stiefel
 from ..network import effective_weight
 from ..nn._base import ConstrainedLayer
 from ..nn._inputs import check_input, floating
+from . import _layers
 from ._factors import Factorization, PerGroup
 from ._norms import Axis, convolution_norm
 from ._weights import served
@@ -210,7 +210,7 @@ class OrthogonalConv(ConstrainedLayer):
             factors = {name: getattr(self, name) for name in self._declared.shapes}
             with mx.autograd.pause():
                 kernel = self._kernel(**{n: effective_weight(p, p.list_ctx()[0]) for n, p in factors.items()})
-                layers.replace_parameters(self, factors, "weight", kernel.copy())
+                _layers.replace_parameters(self, factors, "weight", kernel.copy())
 
     def operator_norm(self, input_shape: Shape) -> float:
         """An upper bound on the norm of the convolution, without its activation, for `input_shape`."""

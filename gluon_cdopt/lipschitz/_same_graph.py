@@ -13,8 +13,8 @@ from mxnet.gluon import Block, SymbolBlock
 from mxnet.gluon.block import _regroup
 
 from .._arrays import as_kind, is_numpy_kind
-from . import blocks, graphs
-from .tracing import Description
+from .._gluon import blocks, graphs
+from .._gluon.tracing import Description
 
 
 def is_current(block: Block) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
-from . import deconvolution
-from .parameter import ManifoldParameter, stored
-from .stand_ins import StandIn
+from .._gluon import deconvolution
+from .._gluon.parameter import ManifoldParameter, stored
+from .._gluon.stand_ins import StandIn
 
 _RUNS_A_BLOCK = ("forward", "hybrid_forward", "__call__", "__getattribute__")
 
