@@ -1,61 +1,33 @@
-"""Adapt a trained network in several ways, each at the rate that does best on held-out images."""
+"""Adapt two trained networks in several ways: a small one for images, and MiniLM beside PEFT."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
-import time
 from pathlib import Path
 
-from benchmarks.fine_tuning import ours, task
-from benchmarks.tables import Row, markdown, update
+from benchmarks.fine_tuning.glosses import run as glosses
+from benchmarks.fine_tuning.glosses.task import METHODS, MODULES
+from benchmarks.fine_tuning.images import run as images
 
-import numpy as np
-from tqdm import tqdm
-
-
-def measure(seed: int) -> list[Row]:
-    """The runs take their steps in turn, so that their times can be compared."""
-    data = task.splits(seed)
-    features = ours.trained_features(data["base"], seed)
-    learners = {
-        key: ours.adapting(features, *key, seed) for key in itertools.product(ours.METHODS, task.RATES)
-    }
-    times: dict[tuple[str, float], list[float]] = {key: [] for key in learners}
-    for batch in tqdm(task.batches(data["few"], task.STEPS, seed), f"seed {seed}", task.STEPS):
-        for key, learner in learners.items():
-            start = time.perf_counter()
-            learner.step(*batch)
-            times[key].append(time.perf_counter() - start)
-    return [
-        {
-            **dict(zip(["method", "rate", "seed", "parameters"], map(str, [*key, seed, learner.count()]))),
-            **{split: f"{learner.accuracy(data[split]):.2f}" for split in ("validation", "test")},
-            "milliseconds": f"{1e3 * np.median(times[key]):.2f}",
-        }
-        for key, learner in learners.items()
-    ]
-
-
-def report(rows: list[Row]) -> str:
-    def column(method: str, rate: float, name: str) -> list[float]:
-        return [float(row[name]) for row in rows if (row["method"], row["rate"]) == (method, str(rate))]
-
-    lines = []
-    for method in ours.METHODS:
-        _, rate = max((np.mean(column(method, rate, "validation")), rate) for rate in task.RATES)
-        test, count, times = (column(method, rate, name) for name in ("test", "parameters", "milliseconds"))
-        accuracy = f"{np.mean(test):.1f} ({min(test):.1f} to {max(test):.1f})"
-        lines.append([method, rate, accuracy, f"{count[0]:,.0f}", f"{np.mean(times):.1f}"])
-    return markdown(["trained", "rate", "test accuracy", "parameters", "ms a step"], lines)
+PARTS = ("images", "encoder", "accuracy", "cost")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="benchmark-output", help="the folder to write to")
     parser.add_argument("--seeds", type=int, default=3, help="how many")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=PARTS, help="all but the first are about MiniLM"
+    )
+    parser.add_argument("--libraries", nargs="+", choices=MODULES, default=list(MODULES), help="for MiniLM")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="for MiniLM")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    rows = [row for seed in range(options.seeds) for row in measure(seed)]
-    update(options.output / "fine-tuning.csv", rows, ["method", "rate", "seed"])
-    print(report(rows))
+    if "images" in options.parts:
+        print(images.compare(options.seeds, options.output))
+    if "encoder" in options.parts:
+        glosses.check_the_encoder()
+    if "accuracy" in options.parts:
+        print(glosses.measure_accuracy(options.libraries, options.methods, options.seeds, options.output))
+    if "cost" in options.parts:
+        print(glosses.measure_cost(options.libraries, options.methods, options.output))

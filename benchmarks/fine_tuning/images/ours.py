@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gluon_cdopt as gc
-from benchmarks.fine_tuning import task
+from benchmarks.fine_tuning.images import task
 
 import mxnet as mx
 import numpy as np
