@@ -1,8 +1,9 @@
-"""What the two models of hyperbolic space share."""
+"""Distances, and moving along geodesics: the methods that a manifold with closed forms for them has."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
@@ -10,93 +11,175 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from .. import _checks
 from .._arrays import Tensor, as_float_array, as_kind, is_numpy_kind, legacy, operators
-from .base import Manifold, in_numpy, row_products
+from .._checks import Shape
+from .base import Manifold
 
-# Under a root, this keeps the gradient finite at zero. A power of four, so that its own root is exact.
+# Under a square root, this keeps the gradient finite at zero. It is a power of four, so its root is exact.
 TINY = 2.0**-100
 
 
+def row_sums(X: Tensor) -> Tensor:
+    """The sum along the last axis, which stays with length one."""
+    return X.sum(axis=-1, keepdims=True)
+
+
 def row_squares(X: Tensor) -> Tensor:
-    return X.square().sum(axis=-1, keepdims=True)
+    return row_sums(X.square())
 
 
-class HyperbolicSpace(Manifold):
-    """Each row is a point in the space of curvature ``-curvature``.
+def row_norms(X: Tensor) -> Tensor:
+    """The norm of each row. It is never quite zero, so that a formula may divide by it."""
+    return (row_squares(X) + TINY).sqrt()
 
-    The optimizer works in an orthonormal frame at each point: it is given the gradient in that frame, and
-    its step is read in it. SGD is then Riemannian SGD, and every optimizer's step is a geodesic length.
+
+def exact_row_norms(X: Tensor) -> Tensor:
+    """The norm of each row. For a row of zeros, it is zero and so is its gradient."""
+    return row_norms(X) - math.sqrt(TINY)
+
+
+def scaled(rows: Tensor, factors: Tensor) -> Tensor:
+    """Each row times its own factor."""
+    return operators(rows).broadcast_mul(rows, factors)
+
+
+def broadcast(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Both tensors at their common shape. Unlike `broadcast_like`, this lets their ranks differ."""
+    F = operators(x)
+    return F.broadcast_add(x, F.zeros_like(y)), F.broadcast_add(y, F.zeros_like(x))
+
+
+class GeodesicManifold(Manifold):
+    """A manifold with `dist`, `expmap` and `logmap`.
+
+    A *point* is one block of the variable: a row, or a matrix. The public methods check and convert their
+    arguments. A subclass writes `_dist`, `_expmap` and `_logmap`, on legacy arrays or symbols.
     """
 
-    tall = False
-    block_axes = 1
-    has_own_metric = True
-    one_rate_per_block = True
-
-    def __init__(self, var_shape: Any, curvature: float = 1) -> None:
-        super().__init__(var_shape)
-        self.curvature = _checks.number("curvature (its size, without the minus sign)", curvature)
-        self._radius = 1 / math.sqrt(self.curvature)
-
-    def _in_unit_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row as a point `p` of the unit Poincare ball, and ``1 / sqrt(1 - |p|^2)``."""
-        raise NotImplementedError
-
-    def _move(self, points: np.ndarray, steps: np.ndarray, limit: float) -> None:
-        """Overwrite each row of `steps` with the end of its geodesic, which is cut to `limit` radii."""
-        raise NotImplementedError
-
-    def _lengths(self, steps: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
-        """The norm of each row of `steps`, never zero, and the radii that it may travel."""
-        norms = np.sqrt(row_products(steps, steps) + TINY)
-        if not np.isfinite(norms).all():  # The squares may have overflowed.
-            norms = np.hypot.reduce(steps, axis=1, keepdims=True, initial=TINY)
-        return norms, np.minimum(norms / self._radius, limit)
-
-    @in_numpy
-    def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
-        """Follow the geodesic that each row's step starts, for at most ``2 * fraction`` radii."""
-        points, steps = old.reshape(-1, old.shape[-1]), new.reshape(-1, old.shape[-1])
-        steps -= points
-        self._move(points, steps, 2 * fraction)
-        return steps.reshape(old.shape)
+    block_axes: int
 
     def dist(self, x: Any, y: Any) -> Any:
-        """The geodesic distance between points along the last axis, which it removes.
+        """The length of the shortest geodesic between two points.
 
-        It is differentiable and hybridizable, and at ``x = y`` its gradient is zero. A point that is not
-        inside a `PoincareBall` has no distance: the result is NaN, or infinite on the rim itself.
+        It is differentiable and hybridizable, and at ``x = y`` its gradient is zero.
 
         Parameters
         ----------
-        x, y : arrays or symbols, shape (..., p)
-            Their leading axes broadcast, and `p` is that of `var_shape`.
+        x, y : arrays or symbols, shape (..., p), or (..., n, n) for matrices
+            Their leading axes broadcast. `p` or `n` is that of `var_shape`.
 
         Returns
         -------
         array or symbol, shape (...)
-            Of the kind of the arguments: NumPy only if neither is an MXNet array.
-        """
-        tensors = [point for point in (x, y) if isinstance(point, (NDArray, Symbol))]
-        points = (
-            legacy([x, y]) if any(isinstance(t, Symbol) for t in tensors) else self._arrays(x, y, tensors)
-        )
-        F = operators(points[0])
-        # This form subtracts no large numbers, and avoids the infinite slope of arccosh at 1.
-        (p, p_factor), (q, q_factor) = map(self._in_unit_ball, points)
-        gap = (row_squares(F.broadcast_sub(p, q)) + TINY).sqrt() - math.sqrt(TINY)
-        result = 2 * self._radius * F.arcsinh(gap * F.broadcast_mul(p_factor, q_factor))
-        if not tensors and (isinstance(x, np.ndarray) or isinstance(y, np.ndarray)):
-            return result.asnumpy()[..., 0]
-        return as_kind(result, is_numpy_kind(tensors[0]) if tensors else mx.npx.is_np_array()).sum(axis=-1)
+            A NumPy array if one was given and no MXNet array was. It is NaN for a point outside a
+            `PoincareBall`, and for a matrix with a negative eigenvalue.
 
-    def _arrays(self, x: Any, y: Any, tensors: list[NDArray]) -> list[NDArray]:
-        points, width = [as_float_array("x", x), as_float_array("y", y)], self.var_shape[-1]
-        shapes = [point.shape for point in points]
-        leading = zip(shapes[0][::-1], shapes[1][::-1])
-        if any(s[-1:] != (width,) for s in shapes) or any(a != b and 1 not in (a, b) for a, b in leading):
-            raise ValueError(f"dist of {self!r} needs shapes (..., {width}) that broadcast, got {shapes}")
-        dtype = np.result_type(*(point.dtype for point in points))
-        ctx = (tensors or points)[0].context
-        return [point.astype(dtype, copy=False).as_in_context(ctx) for point in points]
+        Examples
+        --------
+        >>> from gluon_cdopt.manifolds import Oblique
+        >>> np.degrees(Oblique(2).dist(np.array([1.0, 0.0]), [[0, 1], [-1, 0]])).round(6).tolist()
+        [90.0, 180.0]
+        """
+        return self._evaluate("dist", self._dist, x, y, drop_last_axis=True)
+
+    def expmap(self, x: Any, v: Any) -> Any:
+        """The exponential map: where the geodesic that leaves `x` with velocity `v` is after unit time.
+
+        It is differentiable, also at ``v = 0``, and hybridizable.
+
+        Parameters
+        ----------
+        x : array or symbol, shape (..., p), or (..., n, n) for matrices
+            Points.
+        v : array or symbol, of a shape that broadcasts with that of `x`
+            Tangent vectors at those points, in the same coordinates.
+
+        Returns
+        -------
+        array or symbol, of the broadcast shape
+
+        Examples
+        --------
+        >>> from gluon_cdopt.manifolds import Oblique
+        >>> Oblique(2).expmap(np.array([1.0, 0.0]), [0, np.pi / 6]).round(3).tolist()
+        [0.866, 0.5]
+        """
+        return self._evaluate("expmap", self._expmap, x, v)
+
+    def logmap(self, x: Any, y: Any) -> Any:
+        """The logarithmic map: the shortest tangent vector `v` at `x` for which ``expmap(x, v)`` is `y`.
+
+        It is differentiable, also at ``x = y``, and hybridizable.
+
+        Parameters
+        ----------
+        x, y : arrays or symbols, shape (..., p), or (..., n, n) for matrices
+            Their leading axes broadcast.
+
+        Returns
+        -------
+        array or symbol, of the broadcast shape
+            In the coordinates of the points.
+
+        Examples
+        --------
+        >>> from gluon_cdopt.manifolds import Oblique
+        >>> Oblique(2).logmap(np.array([1.0, 0.0]), [0, 1]).round(4).tolist()
+        [0.0, 1.5708]
+        """
+        return self._evaluate("logmap", self._logmap, x, y)
+
+    def _dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """`dist`, with a last axis of length one."""
+        raise NotImplementedError
+
+    def _expmap(self, x: Tensor, v: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _evaluate(
+        self, name: str, formula: Callable[..., Tensor], *arguments: Any, drop_last_axis: bool = False
+    ) -> Any:
+        """Apply `formula` to any kind of arrays, for the method `name`, and answer in the same kind."""
+        result = formula(*self._as_legacy(name, arguments))
+        tensors = [argument for argument in arguments if isinstance(argument, (NDArray, Symbol))]
+        if tensors:
+            result = as_kind(result, is_numpy_kind(tensors[0]))
+        elif any(isinstance(argument, np.ndarray) for argument in arguments):
+            result = result.asnumpy()
+        else:
+            result = as_kind(result, mx.npx.is_np_array())
+        if not drop_last_axis:
+            return result
+        # This comes last, because only NumPy and mx.np have arrays with no axis.
+        return result[..., 0] if isinstance(result, np.ndarray) else result.sum(axis=-1)
+
+    def _as_legacy(self, name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+        """Legacy symbols, or legacy arrays of one dtype on one context."""
+        are_symbols = [isinstance(argument, Symbol) for argument in arguments]
+        if all(are_symbols):
+            return legacy(list(arguments))
+        if any(are_symbols):
+            raise TypeError(
+                f"{name} of {self!r} cannot mix a symbol with an array. In a hybridized block, "
+                "hold a fixed point in a Constant or a parameter"
+            )
+        arrays = [as_float_array(f"an argument of {name}", argument) for argument in arguments]
+        self._check_shapes(name, [array.shape for array in arrays])
+        dtype = np.result_type(*(array.dtype for array in arrays))
+        given = [argument for argument in arguments if isinstance(argument, NDArray)]
+        ctx = (given or arrays)[0].context
+        return [array.astype(dtype, copy=False).as_in_context(ctx) for array in arrays]
+
+    def _check_shapes(self, name: str, shapes: list[Shape]) -> None:
+        point_shape = self.var_shape[-self.block_axes :]
+        hold_points = all(shape[-self.block_axes :] == point_shape for shape in shapes)
+        lengths_by_axis = zip(*map(reversed, shapes))
+        can_broadcast = all(len(set(lengths) - {1}) <= 1 for lengths in lengths_by_axis)
+        if not (hold_points and can_broadcast):
+            wanted = ", ".join(map(str, point_shape))
+            raise ValueError(f"{name} of {self!r} needs shapes (..., {wanted}) that broadcast, got {shapes}")
+        if any(0 in shape for shape in shapes):
+            raise ValueError(f"{name} of {self!r} cannot take an empty array, got shapes {shapes}")
