@@ -4,6 +4,8 @@ import functools
 from typing import Callable, NamedTuple
 
 import gluon_cdopt as gc
+from gluon_cdopt import geometry
+from tests.geometry import formulas
 from tests.oracles import effective_row_major, effective_rows
 from tests.support import array, normal, numpy, parameter
 
@@ -22,9 +24,11 @@ class Case(NamedTuple):
     # From float64 inputs and parameters to the output; a twin has its stock layer instead.
     formula: Callable = None
     stock: type = None
+    # From standard normal values to inputs that the layer can take.
+    prepare: Callable = None
 
     def build(self, manifold_class=gc.manifolds.Stiefel, **keywords):
-        if self.effective is None:
+        if self.effective is None or self.cls is gc.geometry.BiMap:  # It has its own manifold.
             return self.cls(**self.arguments)
         return self.cls(**self.arguments, manifold_class=manifold_class, **keywords)
 
@@ -35,6 +39,8 @@ class Case(NamedTuple):
     def inputs(self, dtype="float32", ctx=None):
         if self.cls is gc.ManifoldEmbedding:
             return [array(np.random.randint(7, size=self.input_shapes[0]), dtype, ctx)]
+        if self.prepare:
+            return [array(self.prepare(np.random.standard_normal(self.input_shapes[0])), dtype, ctx)]
         return [normal(*shape, dtype=dtype, ctx=ctx) for shape in self.input_shapes]
 
     def constrains(self, name):
@@ -134,6 +140,41 @@ CASES = [
 ]
 WEIGHTED = [case for case in CASES if case.effective]
 TWINS = [case for case in CASES if case.stock]
+
+
+def gram_matrices(factors):
+    return factors @ factors.swapaxes(-1, -2) / factors.shape[-1]
+
+
+def in_the_ball(features):
+    return formulas.to_poincare(features / 3, curvature=2)
+
+
+def on_stiefel(manifold_class, weight):
+    return effective_rows(gc.manifolds.Stiefel, weight)
+
+
+def geometric(cls, formula, input_shape, prepare=None, size=None, effective=None, **settings):
+    """The `settings` go to the layer and to its formula, and the `size` only to the layer."""
+    formula = functools.partial(formula, **settings)
+    return Case(cls, {**(size or {}), **settings}, [input_shape], effective, formula, prepare=prepare)
+
+
+GEOMETRY = [
+    geometric(geometry.CovariancePooling, formulas.covariance_pooling, (2, 4, 3, 5)),
+    geometric(geometry.BiMap, formulas.bimap, (2, 3, 5, 5), gram_matrices, {"units": 3}, on_stiefel),
+    geometric(geometry.ReEig, formulas.reeig, (2, 3, 4, 4), gram_matrices, floor=0.3),
+    geometric(geometry.LogEig, formulas.logeig, (2, 3, 4, 4), gram_matrices, floor=0.3),
+    geometric(geometry.ToPoincare, formulas.to_poincare, (2, 3, 4), curvature=2),
+    geometric(
+        geometry.PoincareDense, formulas.poincare_dense, (2, 3, 4), in_the_ball, {"units": 5}, curvature=2
+    ),
+    geometric(
+        geometry.PoincareLogits, formulas.poincare_logits, (2, 3, 4), in_the_ball, {"classes": 5}, curvature=2
+    ),
+]
+GEOMETRY_WITH_WEIGHTS = [case for case in GEOMETRY if {"units", "classes"} & set(case.arguments)]
+EVERY_LAYER = CASES + GEOMETRY
 
 
 def over(cases):

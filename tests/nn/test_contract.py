@@ -7,7 +7,7 @@ import gluon_cdopt
 from gluon_cdopt import ManifoldTrainer, feasibility_report, freeze, get_quad_penalty
 from gluon_cdopt import manifolds as m
 from gluon_cdopt.manifolds import Euclidean, Oblique, Sphere, Stiefel
-from tests.nn.cases import CASES, TWINS, WEIGHTED, Parent, over
+from tests.nn.cases import EVERY_LAYER, GEOMETRY, GEOMETRY_WITH_WEIGHTS, TWINS, WEIGHTED, Parent, over
 from tests.support import (
     TOLERANCE,
     array,
@@ -99,12 +99,13 @@ def take_step(net, inputs, trainer=None):
 
 
 def test_every_exported_layer_has_a_case():
-    exported = [getattr(gluon_cdopt, name) for name in gluon_cdopt.__all__]
+    modules = gluon_cdopt, gluon_cdopt.geometry
+    exported = [getattr(module, name) for module in modules for name in module.__all__]
     layers = {item for item in exported if isinstance(item, type) and issubclass(item, mx.gluon.HybridBlock)}
-    assert layers == {case.cls for case in CASES}
+    assert layers == {case.cls for case in EVERY_LAYER}
 
 
-@over(CASES)
+@over(EVERY_LAYER)
 @pytest.mark.parametrize(
     ("manifold_class", "mode", "hybrid", "dtype"),
     [  # Every pair of values occurs.
@@ -164,7 +165,7 @@ def assert_uses_the_effective_weight(case, manifold_class, hybrid, dtype, **keyw
     def loss(x=values[0], **changed):
         return np.vdot(head, oracle(case, manifold_class, [x, *values[1:]], {**raw, **changed}))
 
-    for name in filter(case.constrains, raw):
+    for name in raw if case in GEOMETRY else filter(case.constrains, raw):
         gradient = getattr(net.layer, name).grad()
         assert_gradient(gradient, lambda w, name=name: loss(**{name: w}), raw[name], tolerance)
     if not takes_indices:
@@ -215,7 +216,7 @@ def test_penalty_and_feasibility_agree_with_c(case, mode):
     assert repr(layer).endswith("manifold=Stiefel)")
 
 
-@over(WEIGHTED)
+@over([case for case in EVERY_LAYER if case.effective])
 def test_the_trainer_keeps_it_feasible(case, mode, hybrid):
     net = ready(Parent(case.build()), hybrid, init=mx.init.Normal(0.3))
     trainer = ManifoldTrainer(net.collect_params(), "adam", {"learning_rate": 1})
@@ -224,9 +225,11 @@ def test_the_trainer_keeps_it_feasible(case, mode, hybrid):
         assert max(row.effective for row in feasibility_report(net).values()) <= 1e-3
 
 
-@over(WEIGHTED)
+@over(WEIGHTED + GEOMETRY_WITH_WEIGHTS)
 def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
     layer = drifted(case, False, case.inputs()).layer
+    if case in GEOMETRY:  # None of them takes restore=False, so its checkpoint must be feasible.
+        gluon_cdopt.project(layer)
     layer.save_parameters(str(tmp_path / "layer"))
     for loaded in case.build(restore=False), ready(case.build(restore=False)):
         loaded.load_parameters(str(tmp_path / "layer"))
@@ -234,7 +237,7 @@ def test_a_bare_layer_loads_its_checkpoint_unchanged(case, mode, tmp_path):
         assert_same_weights(snapshot(loaded), snapshot(layer))
 
 
-@over(WEIGHTED)
+@over(WEIGHTED + GEOMETRY_WITH_WEIGHTS)
 @pytest.mark.parametrize(
     ("duplicate", "mode", "hybrid"),
     [
@@ -250,15 +253,18 @@ def test_a_copy_is_independent_and_trainable(case, duplicate, mode, hybrid):
     net = drifted(case, False, inputs)
     net.layer.hybridize(hybrid)
     take_step(net, inputs)
-    before, penalty = snapshot(net), numpy(net.layer.quad_penalty())
+    before = snapshot(net)
+    penalty = numpy(net.layer.quad_penalty()) if case in WEIGHTED else None
     other = Parent(duplicate(net.layer))
     assert_close(other(*inputs), net(*inputs))
     take_step(other, inputs)
-    assert numpy(other.layer.quad_penalty()) != penalty == numpy(net.layer.quad_penalty())
+    assert any((after != before[name]).any() for name, after in snapshot(other).items())
+    if case in WEIGHTED:
+        assert numpy(other.layer.quad_penalty()) != penalty == numpy(net.layer.quad_penalty())
     assert_same_weights(snapshot(net), before)
 
 
-@over(CASES)
+@over(EVERY_LAYER)
 def test_exports_agree_with_the_network(case, mode, tmp_path):
     inputs = case.inputs()
     net = drifted(case, True, inputs)
@@ -285,7 +291,7 @@ for folder in Path(sys.argv[1]).iterdir():
 
 def test_every_frozen_export_runs_without_this_package(tmp_path):
     expected = {}
-    for index, case in enumerate(CASES):
+    for index, case in enumerate(EVERY_LAYER):
         folder, inputs = tmp_path / str(index), case.inputs()
         folder.mkdir()
         frozen = freeze(drifted(case, True, inputs), tolerance=0.5)
@@ -350,7 +356,7 @@ def test_a_twin_takes_the_arguments_of_the_stock_layer(case):
     }
 
 
-@over(WEIGHTED)
+@over(WEIGHTED + GEOMETRY_WITH_WEIGHTS)
 def test_sizes_are_checked_at_construction(case):
     name = "out_features" if "out_features" in case.arguments else next(iter(case.arguments))
     for size in 0, -1, 2.5, "3", True:
@@ -359,7 +365,7 @@ def test_sizes_are_checked_at_construction(case):
 
 
 @needs_a_gpu
-@over(CASES)
+@over(EVERY_LAYER)
 def test_a_gpu_agrees_with_the_cpu(case, mode, hybrid):
     inputs = case.inputs()
     net = drifted(case, hybrid, inputs)
