@@ -9,15 +9,26 @@ from typing import Any
 from mxnet.gluon import nn
 
 from .. import _checks
-from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy, needs_gradient
+from .._checks import Shape
 from .._gluon import blocks
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
 from ..nn._inputs import check_input, floating
+from ..nn._mkldnn import in_plain_layout
 
 # Only MXNet's BatchNorm can tell training from inference inside a graph, and keep a running mean there.
 # With this scale, and its square as epsilon, the variance is lost in rounding and the gain is one.
 SCALE = 2.0**40
+
+
+def _suits_batch_norm(shape: Shape | None, axis: int) -> bool:
+    """Whether MXNet's BatchNorm can take an input of `shape` as it is: rows, or images with channels first.
+
+    It reshapes any other input, and its backward pass then fails if a convolution has left the input, or
+    the output's gradient, in MKLDNN's layout.
+    """
+    return shape is not None and (len(shape) == 2 or (len(shape) == 4 and axis == 1))
 
 
 class BatchCentering(Layer, nn.BatchNorm):
@@ -63,12 +74,20 @@ class BatchCentering(Layer, nn.BatchNorm):
     def hybrid_forward(
         self, F: ModuleType, x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor
     ) -> Tensor:
-        check_input(self, x, self.beta.dtype)
-        # Unless something here wants a gradient, a first layer has no backward pass, and its mean stays 0.
-        shift = legacy(beta) * 0
-        statistics = legacy([running_mean, running_var])
-        inputs = floating(x, self.beta.dtype)
-        y = F.BatchNorm(inputs, legacy(gamma) * SCALE, shift, *statistics, name="fwd", **self._kwargs)
+        shape = check_input(self, x, self.beta.dtype)
+        inputs, axis = floating(x, self.beta.dtype), self._kwargs["axis"]
+        if shape is not None and not -len(shape) <= axis < len(shape):
+            raise ValueError(f"{self.name} has its channels on axis {axis}, but its input has shape {shape}")
+
+        # The running mean moves in the backward pass, which a first layer has only if one of its inputs
+        # wants a gradient. So beta takes part, with no effect.
+        scale, shift = legacy(gamma) * SCALE, legacy(beta) * 0
+        parameters = [scale, shift, legacy(running_mean), legacy(running_var)]
+        if _suits_batch_norm(shape, axis) or not needs_gradient(inputs):
+            y = F.BatchNorm(inputs, *parameters, name="fwd", **self._kwargs)
+        else:
+            y = F.BatchNorm(in_plain_layout(inputs), *parameters, name="fwd", **self._kwargs)
+            y = in_plain_layout(y)
         return as_kind(y, is_numpy_kind(x))
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from .._gluon.copying import Layer
 from .._gluon.tracing import describe, needs_shapes
 from .._kernels import CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE
 from ..nn._inputs import check_input
+from ..nn._mkldnn import safe_to_reshape
 
 
 def in_runs(x: Tensor, axis: int, length: int) -> Tensor:
@@ -100,7 +101,7 @@ class GroupSort(Layer):
         inputs = legacy(x)
         if (size, axis) == (2, 1) and (channels := _channels_in_mkldnn(inputs)):
             return as_kind(_pairs_by_convolution(inputs, channels), is_numpy_kind(x))
-        return as_kind(_sorted(inputs, size, axis), is_numpy_kind(x))
+        return as_kind(_sorted(safe_to_reshape(inputs), size, axis), is_numpy_kind(x))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(group_size={self._group_size}, axis={self._axis})"
