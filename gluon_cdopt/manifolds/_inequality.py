@@ -1,4 +1,8 @@
-"""What the sets given by inequalities share. Their `A` removes only equalities; projecting does the rest."""
+"""What the sets that are defined by inequalities share.
+
+No smooth `A` can dissolve an inequality. So the `A` of such a set deals only with its equalities, if it
+has any, and the trainer projects the weight back into the set after each step.
+"""
 
 from __future__ import annotations
 
@@ -8,64 +12,81 @@ import scipy.linalg
 from .._arrays import Tensor, operators, stop_gradient
 from .base import DegeneratePoint, Manifold, in_numpy
 
-# A step longer than this many times the point's norm would only cost its projection time and digits.
+# A step is cut to this many times the point's norm before it is projected. A longer one would
+# only make the projection slower and less accurate.
 LONGEST_PROJECTED_STEP = 10
 
 
 class InequalitySet(Manifold):
-    """A set that is restored by projection. A subclass writes `_bring_inside`."""
+    """A set whose `restore` is a projection. A subclass writes `_project_in_place`."""
 
     tall = False
     block_axes = 2
     any_batch = True
     has_inequalities = True
 
-    def _bring_inside(self, blocks: np.ndarray) -> None:
-        """Project, in place, each of a batch of finite blocks that is out by more than rounding."""
-        raise NotImplementedError
+    def _project_in_place(self, blocks: np.ndarray) -> None:
+        """Project those of a batch of finite blocks that are outside the set by more than rounding."""
+        self._bring_inside(blocks)  # type: ignore[attr-defined]
 
     def _blocks(self, values: np.ndarray) -> np.ndarray:
+        """`values` as a batch of blocks, with one leading axis."""
         return values.reshape(-1, *self.var_shape[-self.block_axes :])
 
     @in_numpy
     def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
-        # It spends none of the tolerance, since a probability or an eigenvalue of -1e-4 has no logarithm.
-        largest = np.linalg.norm(X.reshape(self.members, -1), axis=1).max()
-        if not np.finfo(X.dtype).eps * largest <= tolerance:
+        largest_norm = np.linalg.norm(X.reshape(self.members, -1), axis=1).max()
+        rounding = np.finfo(X.dtype).eps * largest_norm
+        if not rounding <= tolerance:  # Also if X is not finite.
             return None
+        # Even a point within tolerance is projected: a probability of -1e-4 has no logarithm.
         try:
-            self._bring_inside(self._blocks(X))
+            self._project_in_place(self._blocks(X))
         except DegeneratePoint:
             return None
         return X
 
 
 class PositiveSet(InequalitySet):
-    """A convex set on whose boundary a logarithm is infinite, so that a step goes at most half way there."""
+    """A convex set of probabilities, or of positive definite matrices.
+
+    A loss often takes their logarithm, which is infinite on the boundary. So one step goes at most
+    half way to the boundary.
+    """
 
     @in_numpy
     def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
-        """Project onto the set as shrunk by half toward `old`, and only then cut the step to `fraction`.
+        """Double the step, project its end, and go half way there. Only then cut the step to `fraction`.
 
-        A cut before the projection would be spent on the part of the step that the projection removes.
+        If the cut came first, the part of the step that the projection removes would use up the allowance.
         """
-        twice = 2 * super().cap_step(old, new, max(fraction, LONGEST_PROJECTED_STEP)) - old
-        if np.isfinite(twice).all():
-            self._bring_inside(self._blocks(twice))
-        return super().cap_step(old, (old + twice) / 2, fraction)
+        new = super().cap_step(old, new, max(fraction, LONGEST_PROJECTED_STEP))
+        doubled = 2 * new - old
+        if np.isfinite(doubled).all():
+            self._project_in_place(self._blocks(doubled))
+        half_way = (old + doubled) / 2
+        return super().cap_step(old, half_way, fraction)
 
 
 def is_definite(matrices: np.ndarray) -> np.ndarray:
     """Whether each of a batch of finite symmetric matrices has a Cholesky factor. Overwrites them."""
     (cholesky,) = scipy.linalg.get_lapack_funcs(("potrf",), (matrices,))
-    return np.array([not cholesky(m.T, lower=True, clean=False, overwrite_a=True)[1] for m in matrices])
+    has_factor = []
+    for matrix in matrices:
+        # The transpose is the same matrix in Fortran's order, which LAPACK takes without a copy.
+        _, error_code = cholesky(matrix.T, lower=True, clean=False, overwrite_a=True)
+        has_factor.append(error_code == 0)
+    return np.array(has_factor)
 
 
 def decomposable(X: Tensor) -> Tensor:
-    """`X` without a gradient, and with zeros for NaN and infinity, on which LAPACK would fail.
+    """`X` made safe for an eigendecomposition or an SVD: no gradient, and zeros for NaN and infinity.
 
-    MXNet's gradients of decompositions are wrong at repeated values. A Rayleigh quotient with fixed
-    vectors has the eigenvalue's own gradient, and brings any NaN back.
+    LAPACK fails on values that are not finite, and MXNet's gradients of decompositions are wrong at
+    repeated eigenvalues. So callers take only the vectors `v` from the decomposition, and compute each
+    eigenvalue as ``v' X v``. That has the right gradient, and is NaN if `X` holds one.
     """
-    F, fixed = operators(X), stop_gradient(X)
-    return F.where(fixed * 0 == 0, fixed, F.zeros_like(fixed))
+    F = operators(X)
+    values = stop_gradient(X)
+    is_finite = values * 0 == 0
+    return F.where(is_finite, values, F.zeros_like(values))

@@ -1,4 +1,4 @@
-"""What can be computed from a constraint function alone."""
+"""A numerical `A` and a numerical projection, for a manifold that gives no formula for them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from mxnet.ndarray import NDArray
 from .._arrays import from_numpy
 from .._kernels import matmul, norm, squared_norm
 
-Map = Callable[[NDArray], NDArray]
+ArrayFunction = Callable[[NDArray], NDArray]
 
 # A Gauss-Newton step takes one backward pass per constraint and a dense pseudo-inverse.
 MAX_VARIABLES = 4096
 MAX_CONSTRAINTS = 1024
+# How many times a projection may apply A. Near the manifold, each time doubles the correct digits.
 MAX_POLISHING_STEPS = 30
+# Beyond this ||C||, applying A again and again cannot be trusted to converge.
+MAX_VIOLATION_TO_POLISH = 0.1
 
 
 def require_small(what: str, count: int, limit: int) -> None:
@@ -28,22 +31,11 @@ def require_small(what: str, count: int, limit: int) -> None:
         )
 
 
-def _jacobian(C: Map, X: NDArray) -> np.ndarray:
-    point = X.detach().copy()
-    point.attach_grad()
-    with mx.autograd.record():
-        residual = C(point).reshape((-1,))
-    require_small("C(X)", residual.size, MAX_CONSTRAINTS)
-    rows = []
-    with mx.autograd.pause():
-        for selector in np.eye(residual.size):
-            residual.backward(from_numpy(selector, X.dtype, X.context), retain_graph=True)
-            rows.append(point.grad.asnumpy().ravel())
-    return np.array(rows, dtype=np.float64)
+def gauss_newton_step(C: ArrayFunction, X: NDArray) -> NDArray:
+    """``X - pinv(J) C(X)``, where `J` is the Jacobian of `C`.
 
-
-def gauss_newton_step(C: Map, X: NDArray) -> NDArray:
-    """``X - pinv(J) C(X)``. `J` is held constant, since MXNet has no second derivatives."""
+    The gradient of the result treats `J` as a constant, since MXNet has no second derivatives.
+    """
     jacobian = _jacobian(C, X)
     if not np.isfinite(jacobian).all():
         return X * float("nan")
@@ -53,7 +45,48 @@ def gauss_newton_step(C: Map, X: NDArray) -> NDArray:
     return X - step.reshape(X.shape)
 
 
-def _descend(C: Map, X: NDArray) -> NDArray:
+def _jacobian(C: ArrayFunction, X: NDArray) -> np.ndarray:
+    """One row for each entry of ``C(X)``, and one column for each entry of `X`, in float64."""
+    point = X.detach().copy()
+    point.attach_grad()
+    with mx.autograd.record():
+        residual = C(point).reshape((-1,))
+    require_small("C(X)", residual.size, MAX_CONSTRAINTS)
+    rows = []
+    with mx.autograd.pause():
+        for one_hot in np.eye(residual.size):
+            residual.backward(from_numpy(one_hot, X.dtype, X.context), retain_graph=True)
+            rows.append(point.grad.asnumpy().ravel())
+    return np.array(rows, dtype=np.float64)
+
+
+def search_feasible_point(C: ArrayFunction, A: ArrayFunction, X: NDArray) -> NDArray:
+    """Minimize ``||C||^2`` until `A` converges, then apply `A` while it helps. The caller checks the end."""
+    violation = norm(C(X))
+    if not _converges_from(C, A, X, violation):
+        X = _minimize_violation(C, X)
+        violation = norm(C(X))
+    for _ in range(MAX_POLISHING_STEPS):
+        next_point = A(X)
+        next_violation = norm(C(next_point))
+        if not next_violation < 0.75 * violation:
+            break
+        X = next_point
+        violation = next_violation
+    return X
+
+
+def _converges_from(C: ArrayFunction, A: ArrayFunction, X: NDArray, violation: float) -> bool:
+    """Whether `X` is near the manifold, and `A` at least halves its `violation` or leaves only rounding."""
+    if violation > MAX_VIOLATION_TO_POLISH:
+        return False
+    rounding = np.sqrt(np.finfo(X.dtype).eps)
+    return norm(C(A(X))) <= max(violation / 2, rounding)
+
+
+def _minimize_violation(C: ArrayFunction, X: NDArray) -> NDArray:
+    """A local minimum of ``||C||^2``, by L-BFGS from `X`."""
+
     def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         point = from_numpy(flat.reshape(X.shape), X.dtype, X.context)
         point.attach_grad()
@@ -66,18 +99,3 @@ def _descend(C: Map, X: NDArray) -> NDArray:
     options = {"ftol": 1e-14, "gtol": 1e-9, "maxiter": 2000}
     result = scipy.optimize.minimize(value_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     return from_numpy(result.x.reshape(X.shape), X.dtype, X.context)
-
-
-def search_feasible_point(C: Map, A: Map, X: NDArray) -> NDArray:
-    """Descend on ``||C||^2`` into the region where `A` converges, then apply `A` while it helps."""
-    violation = norm(C(X))
-    if violation > 0.1 or not norm(C(A(X))) <= max(violation / 2, np.sqrt(np.finfo(X.dtype).eps)):
-        X = _descend(C, X)
-        violation = norm(C(X))
-    for _ in range(MAX_POLISHING_STEPS):
-        candidate = A(X)
-        remaining = norm(C(candidate))
-        if not remaining < 0.75 * violation:
-            break
-        X, violation = candidate, remaining
-    return X

@@ -1,11 +1,10 @@
-"""The base class of every manifold, and the protocol by which one can be fast."""
+"""The base class of every manifold: the two methods that define one, and the optional ones for speed."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
@@ -19,110 +18,31 @@ from .._checks import Shape
 from .._kernels import norm, squared_norm, squared_norms
 from ..errors import InfeasibleWeightError
 from . import _numerical
+from ._overrides import accepts_numpy, in_mxnet, in_numpy, on_any_array
+from ._short_cuts import drop_outdated_short_cuts
 
+# How many times `restore` may apply A before it gives up.
 MAX_RESTORING_PASSES = 12
-# Restoring that moves a point by more than this share of its norm is no longer a correction.
+# A restored point is trusted only if it moved by at most this share of its norm. Otherwise it is projected.
 MAX_CORRECTION = 0.1
-# What rounding may hide of a step's squared length, when it is taken from products of whole weights.
-LENGTH_MARGIN = 1e-4
-# From this length, a call of BLAS for each row is faster than NumPy's own loop.
+# The rounding error of |old|^2 - 2 <old, new> + |new|^2, as a share of |old|^2.
+STEP_LENGTH_ROUNDING = 1e-4
+# From this row length, one call of BLAS for each row is faster than NumPy's own loop.
 MIN_ROW_FOR_BLAS = 64
 
+# What `Manifold.fold` returns: a function that multiplies activations by the factor M in A(X) = M X.
 Fold = Callable[[Tensor], Tensor]
-
-# Each short cut, with the methods whose formulas it takes for granted.
-_FORMULAS = ("C", "A", "_gram")
-_PROJECTIONS = (*_FORMULAS, "project", "closed_form_projection")
-_SHORT_CUTS = {
-    "fold": _FORMULAS,
-    "squared_violation": _FORMULAS,
-    "restore": _FORMULAS,
-    "has_constant_norm": _FORMULAS,
-    "retract": (*_FORMULAS, "cap_step", "restore"),
-    "any_batch": (*_PROJECTIONS, "cap_step", "restore"),
-    "for_transpose": (*_PROJECTIONS, "cap_step", "restore"),
-}
 
 
 class DegeneratePoint(Exception):
-    """Raised by a closed-form projection. `where` marks the blocks that have none, if that is known."""
+    """Raised by `closed_form_projection` for a point that has no projection, such as zero on a sphere.
+
+    `where` is a boolean mask of the blocks at fault, if they are known.
+    """
 
     def __init__(self, cause: str, where: np.ndarray | None = None) -> None:
         super().__init__(cause)
         self.where = where
-
-
-def _on_variables(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
-    return _arrays.any_array(
-        functools.wraps(method)(lambda *args: _arrays.legacy(method(*args))), "var_shape"
-    )
-
-
-def in_numpy(method: Callable[..., Any]) -> Any:
-    """Mark a `cap_step` or `restore` as written for NumPy arrays, which is how the trainer holds them.
-
-    Such a method may overwrite its last array (`new`, or `X`) and return it. Called with MXNet arrays,
-    it works on copies and answers in kind.
-
-    Examples
-    --------
-    >>> from gluon_cdopt.manifolds import Sphere
-    >>> class Cautious(Sphere):
-    ...     @in_numpy
-    ...     def cap_step(self, old, new, fraction):
-    ...         return np.clip(new, old - fraction, old + fraction, out=new)
-    >>> Cautious((2,)).cap_step(mx.nd.array([1, 0]), mx.nd.array([1, 3]), 0.25).asnumpy().tolist()
-    [1.0, 0.25]
-    """
-
-    @functools.wraps(method)
-    def on_either(self: Manifold, *args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) is np.ndarray:
-            return method(self, *args, **kwargs)
-        if not (given := [x for x in (*args, *kwargs.values()) if isinstance(x, NDArray)]):
-            return method(self, *args, **kwargs)
-        with np.errstate(all="ignore"):
-            end = method(self, *map(_to_numpy, args), **{k: _to_numpy(x) for k, x in kwargs.items()})
-        if end is None or np.array_equal(end, given[-1].asnumpy()):
-            return None if end is None else given[-1]
-        return _arrays.from_numpy(end, given[-1].dtype, given[-1].context)
-
-    vars(on_either)["takes_numpy"] = True
-    return on_either
-
-
-def _in_mxnet(method: Callable[..., Any]) -> Any:
-    """Let a `cap_step` or `restore` that is written for MXNet arrays take NumPy's too."""
-
-    @functools.wraps(method)
-    def on_either(self: Manifold, *args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(args[0], np.ndarray)):
-            return method(self, *args, **kwargs)
-        arrays = (_arrays.from_numpy(x) if isinstance(x, np.ndarray) else x for x in args)
-        end = method(self, *arrays, **kwargs)
-        if isinstance(end, Generator):  # It yields the arrays whose values it wants.
-            try:
-                wanted = next(end)
-                while True:
-                    wanted = end.send([array.asnumpy() for array in wanted])
-            except StopIteration as finished:
-                end = finished.value
-        return _to_numpy(end)
-
-    vars(on_either)["takes_numpy"] = True
-    return on_either
-
-
-def _is_recorded(X: NDArray) -> bool:
-    try:
-        mx.autograd.get_symbol(X)
-    except mx.MXNetError:
-        return False
-    return True
-
-
-def _to_numpy(value: Any) -> Any:
-    return value.asnumpy() if isinstance(value, NDArray) else value
 
 
 def row_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -133,17 +53,24 @@ def row_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Manifold:
-    """The set ``{X : C(X) = 0}``, with a map `A` that dissolves the constraint.
+    """The set ``{X : C(X) = 0}``, with a function `A` that dissolves the constraint.
 
-    A subclass writes `C`. That is enough to initialize, project and train in eager mode, for
+    `A` leaves a feasible point where it is, and squares a small violation. A layer computes with
+    ``A(W)`` in place of its weight `W`, so an ordinary optimizer can train `W`.
+
+    A subclass must write `C`. That is enough to initialize, project and train in eager mode, for
     variables of up to 4,096 entries with up to 1,024 constraints. Writing `A` too lifts the limit,
     and makes the manifold hybridizable. Both methods are handed a legacy `NDArray` or `Symbol` (see
     `operators`), and their result is converted back to the caller's kind of array.
 
-    The rest is optional, and is all that the built-in manifolds use to be fast: the attributes below,
-    `start_from`, `closed_form_projection`, `squared_violation`, `fold`, `for_transpose`,
-    `riemannian_gradient`, `cap_step`, `restore` and `retract`. A subclass that changes a formula does not
-    inherit the short cuts that rest on it.
+    Everything else is optional, and the built-in manifolds use nothing more:
+
+    - `closed_form_projection` and `start_from` say how to project, and where a new weight starts.
+    - `squared_violation`, `fold` and `for_transpose` make the forward pass cheaper.
+    - `riemannian_gradient`, `cap_step`, `restore` and `retract` are the manifold's part in a training step.
+
+    A subclass that overrides a method does not inherit the short cuts that assume its parent's version.
+    A subclass of `Stiefel` with another `C`, for one, gets this class's `restore` and not Stiefel's.
 
     Parameters
     ----------
@@ -157,26 +84,28 @@ class Manifold:
         Whether a default layout should transpose a wide weight for this manifold. None, the default,
         transposes it only when the wide shape has no feasible point.
     block_axes : int or None
-        How many trailing axes form a block that is constrained, and capped, by itself: 1 for rows,
-        2 for matrices, None for the whole variable.
+        A *block* is a part of the variable that is constrained by itself. This is the number of trailing
+        axes that form one: 1 for rows, 2 for matrices, None for the whole variable.
     any_batch : bool
-        Whether the formulas hold for a copy with other leading axes in its `var_shape`, where the
-        first may be -1. The trainer then stacks small weights. With ``block_axes = 1``, an embedding
-        maps and trains only the rows that a batch looks up.
+        Whether the methods still work on a copy of the manifold whose `var_shape` has other leading
+        axes, of which the first may be -1. The trainer then steps equal small weights as one stack.
+        With ``block_axes = 1``, an embedding also touches only the rows that a batch looks up.
+    members : int
+        How many weights, or rows of a table, such a copy holds along its first axis. Each *member*
+        must meet the tolerance by itself. An ordinary manifold has one.
     has_inequalities : bool
         Whether the set has a boundary. `A` does not dissolve it, and `C` includes the distance beyond it.
     has_constant_norm : bool
-        Whether all its points have one norm, so that weight decay cannot matter, and is skipped.
+        Whether all its points have the same norm. Weight decay then cannot matter, and is skipped.
     has_own_metric : bool
         Whether the optimizer is given `riemannian_gradient` in place of the gradient.
     one_rate_per_block : bool
-        Whether an optimizer must scale all entries of a block alike. By default, `has_inequalities`:
-        at an optimum on the boundary the gradient points straight out, and must not be turned.
+        Whether an adaptive optimizer, such as Adam, must use one rate for a whole block and not one for
+        each entry. By default it equals `has_inequalities`. At an optimum on the boundary, the descent
+        direction points straight out of the set; scaled entry by entry, it would lead along the boundary.
     is_spectral : bool
-        Whether the set is given by its matrices' singular values or eigenvalues. `Muon` keeps the
-        gradient's singular vectors, so its steps need no such care there.
-    members : int
-        How many weights, or rows of a table, such a copy holds along its first axis.
+        Whether the set is defined by the singular values or eigenvalues of its matrices. `Muon` keeps the
+        gradient's singular vectors, so on such a set `one_rate_per_block` does not apply to it.
 
     Examples
     --------
@@ -190,28 +119,21 @@ class Manifold:
     tall: bool | None = None
     block_axes: int | None = None
     any_batch = False
+    members = 1
     has_inequalities = False
     has_constant_norm = False
     has_own_metric = False
-    one_rate_per_block: bool = property(lambda self: self.has_inequalities)  # type: ignore[assignment]
     is_spectral = False
-    members = 1
 
     def __init_subclass__(cls) -> None:
         for name in ("C", "A", "project"):
             if name in vars(cls):
-                setattr(cls, name, _on_variables(vars(cls)[name]))
+                setattr(cls, name, on_any_array(vars(cls)[name]))
         for name in ("cap_step", "restore"):
-            if not hasattr(getattr(cls, name), "takes_numpy"):
-                setattr(cls, name, _in_mxnet(getattr(cls, name)))
-
-        def depth(name: str) -> float:
-            return next((i for i, base in enumerate(cls.__mro__) if name in vars(base)), math.inf)
-
-        for name in [name for name, basis in _SHORT_CUTS.items() if min(map(depth, basis)) < depth(name)]:
-            # A base with no constraint of its own offers its short cuts to the classes that write one.
-            source = cls.__mro__[int(depth(name))]
-            setattr(cls, name, vars(source if getattr(source, "C", None) is Manifold.C else Manifold)[name])
+            method = getattr(cls, name)
+            if not accepts_numpy(method):
+                setattr(cls, name, in_mxnet(method))
+        drop_outdated_short_cuts(cls, Manifold)
 
     def __init__(self, var_shape: Any) -> None:
         self.var_shape = _checks.shape("var_shape", var_shape)
@@ -224,18 +146,44 @@ class Manifold:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.var_shape})"
 
+    @property
+    def one_rate_per_block(self) -> bool:
+        return self.has_inequalities
+
+    @property
+    def block_size(self) -> int:
+        """How many entries each block has."""
+        if not self.block_axes:
+            return math.prod(self.var_shape)
+        return math.prod(self.var_shape[-self.block_axes :])
+
+    def _batch_of(self, members: int, shape: Shape) -> Manifold:
+        """A copy of a manifold with `any_batch`, for `members` variables of `shape` along a first axis."""
+        batch = copy.copy(self)
+        batch.block_axes = self.block_axes or len(self.var_shape)
+        batch.members = members
+        batch.var_shape = (members, *shape)
+        return batch
+
+    # The definition of the set.
+
     def C(self, X: Tensor) -> Tensor:
         """The constraint's residual at `X` (shape `var_shape`): zero exactly on the manifold."""
         raise NotImplementedError
 
-    @_on_variables
+    @on_any_array
     def A(self, X: Tensor) -> Tensor:
-        """Map `X` (shape `var_shape`) so that feasible points stay and small violations are squared."""
+        """`X` (shape `var_shape`) if it is feasible; if it is near, a point with about the violation squared.
+
+        The default is one Gauss-Newton step on `C`.
+        """
         if isinstance(X, Symbol):
             raise TypeError(f"{self!r} defines C alone, which works only in eager mode")
         return _numerical.gauss_newton_step(self.C, X)
 
-    @_on_variables
+    # Feasible points.
+
+    @on_any_array
     def project(self, X: NDArray) -> NDArray:
         """A feasible point near `X`, with its shape, dtype and context. Not differentiable.
 
@@ -254,24 +202,34 @@ class Manifold:
         values = X.asnumpy().astype(np.float64)
         if not np.isfinite(values).all():
             raise InfeasibleWeightError(f"cannot project onto {self!r}: the point holds NaN or infinity")
+
         with mx.autograd.pause():
             try:
-                exact = self.closed_form_projection(values)
+                closed_form = self.closed_form_projection(values)
             except DegeneratePoint as cause:
                 message = f"cannot project onto {self!r}: {cause}. Init_point() draws a feasible point"
                 raise InfeasibleWeightError(message, norm(self.C(X))) from cause
-            if exact is None:
+            if closed_form is None:
                 point = _numerical.search_feasible_point(self.C, self.A, X.detach().copy())
             else:
-                point = _arrays.from_numpy(exact, X.dtype, X.context)
+                point = _arrays.from_numpy(closed_form, X.dtype, X.context)
             violation = norm(self.C(point))
-        if not violation <= math.sqrt(np.finfo(X.dtype).eps) * max(1.0, norm(point)):
+
+        allowed = math.sqrt(np.finfo(X.dtype).eps) * max(1.0, norm(point))
+        if not violation <= allowed:  # Written so that NaN fails too.
             raise InfeasibleWeightError(
                 f"cannot project onto {self!r}: the best point found has ||C|| = {violation:.3g}. "
                 "Check that this shape has a feasible point, or start nearer to one",
                 violation,
             )
         return point
+
+    def closed_form_projection(self, values: np.ndarray) -> np.ndarray | None:
+        """The projection of a finite float64 point (shape `var_shape`), in NumPy.
+
+        The default returns None, and `project` then searches for a feasible point numerically.
+        """
+        return None
 
     def Init_point(self, X: Any = None, *, dtype: Any = None, ctx: mx.Context | None = None) -> Any:
         """``project(X)``, or without `X` a random feasible point that follows `mx.random.seed`.
@@ -297,24 +255,28 @@ class Manifold:
             return draw()  # About one large square draw in a hundred is numerically singular.
 
     def start_from(self, drawn: NDArray) -> NDArray:
-        """Where a weight starts whose initializer drew `drawn`: by default, at its projection."""
+        """The feasible point at which a weight starts, given the values that its initializer drew.
+
+        The default is their projection.
+        """
         return self.Init_point(drawn)
 
-    def closed_form_projection(self, values: np.ndarray) -> np.ndarray | None:
-        """The projection of a finite float64 point (shape `var_shape`), or None to search for it."""
-        return None
+    # Short cuts for the forward pass.
 
     def squared_violation(self, X: Tensor) -> Tensor:
-        """``||C(X)||_F^2`` of a legacy array or symbol, with shape ``(1, 1)``, differentiable."""
+        """The penalty ``||C(X)||_F^2`` of a legacy array or symbol, with shape ``(1, 1)``, differentiable."""
         return squared_norm(self.C(X))
 
     def squared_violations(self, X: NDArray) -> NDArray:
-        """``||C||_F^2`` of each of the `members` of `X`, with shape ``(members, 1)``. For `restore`."""
+        """``||C||_F^2`` of each of the `members` of `X`, with shape ``(members, 1)``."""
         residual = self.C(X)
         return squared_norms(residual, residual.size // self.members)
 
     def fold(self, X: Tensor, rows: int, axis: int | None) -> Fold | None:
-        """A way for a layer to apply `A` to its activations, where that is cheaper than ``A(X)``.
+        """A way for a layer to apply `A` to its activations, where that is cheaper than computing ``A(X)``.
+
+        On many manifolds, ``A(X)`` is `X` times a factor `M` that depends on `X`. A layer can then
+        multiply by the raw weight `X`, and apply `M` to its inputs or its outputs.
 
         Parameters
         ----------
@@ -322,90 +284,130 @@ class Manifold:
         rows : int
             About how many rows the activations have.
         axis : 0, 1 or None
-            Which factor `M` the layer can use: ``A(X) = M @ X``, ``A(X) = X @ M.T``, or a number.
+            Which kind of factor the layer can use. With 0 it is ``A(X) = M @ X``, with 1 it is
+            ``A(X) = X @ M.T``, and with None `M` must be a single number.
 
         Returns
         -------
         callable or None
-            From ``h`` of shape ``(rows, var_shape[axis])`` to ``h @ M.T``. With None, the layer uses `A`.
+            A function from activations ``h`` of shape ``(rows, var_shape[axis])`` to ``h @ M.T``.
+            With None, the default, the layer computes ``A(X)``.
         """
         return None
 
     def for_transpose(self) -> Manifold | None:
-        """The same set written for ``X.T``, where that spares a layout its two transpositions."""
+        """A manifold that holds ``X.T`` just when this one holds `X`, or None.
+
+        A layout that would transpose the weight before `A`, and back after it, uses that one instead.
+        """
         return None
 
+    # The manifold's part in a training step.
+
     def riemannian_gradient(self, X: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """With `has_own_metric`, what the optimizer gets for the `gradient` at `X`, as a new NumPy array."""
+        """What the optimizer is given in place of the `gradient` at `X`, if `has_own_metric` is true.
+
+        Both arguments are NumPy arrays of shape `var_shape`, and must be left as they are.
+        """
         return gradient
 
     @in_numpy
     def cap_step(self, old: Any, new: Any, fraction: float) -> Any:
-        """Where the optimizer's step from `old` to `new` ends: cut to `fraction` of each block's norm.
+        """Shorten the optimizer's step from `old` to `new`, and return the point where it then ends.
 
+        By default each block moves by at most `fraction` of its norm, since `A` is valid only near the set.
         An override is given legacy MXNet arrays of shape `var_shape`, unless it is marked `in_numpy`.
         """
-        if old.size == self.block_size:  # Three products can show that it fits, and write nothing.
-            size, overlap, end = float(np.vdot(old, old)), float(np.vdot(old, new)), float(np.vdot(new, new))
-            if size - 2 * overlap + end <= (fraction**2 - LENGTH_MARGIN) * size:
-                return new
-        start, step = old.reshape(-1, self.block_size), new.reshape(-1, self.block_size)
-        step -= start
-        allowed, squares = fraction**2 * row_products(start, start), row_products(step, step)
-        if not (squares <= allowed).all():
-            if not np.isfinite(squares).all():
-                squares = np.square(step, dtype=np.float64).sum(axis=1, keepdims=True)
-            # A block at zero has no size to go by.
-            step *= np.where((squares > allowed) & (allowed > 0), allowed**0.5 / squares**0.5, 1)
-        step += start
-        return new if new.flags.c_contiguous else step.reshape(new.shape)
+        if old.size == self.block_size and _is_surely_short(old, new, fraction):
+            return new
 
-    @_in_mxnet
+        starts = old.reshape(-1, self.block_size)
+        steps = new.reshape(-1, self.block_size)  # It overwrites `new`, to spare an array.
+        steps -= starts
+        squared_limits = fraction**2 * row_products(starts, starts)
+        squared_lengths = row_products(steps, steps)
+        if not (squared_lengths <= squared_limits).all():
+            if not np.isfinite(squared_lengths).all():  # They may only have overflowed float32.
+                squared_lengths = np.square(steps, dtype=np.float64).sum(axis=1, keepdims=True)
+            # A block of zeros is not capped, or it could never move.
+            is_too_long = (squared_lengths > squared_limits) & (squared_limits > 0)
+            steps *= np.where(is_too_long, squared_limits**0.5 / squared_lengths**0.5, 1)
+        steps += starts
+        if new.flags.c_contiguous:
+            return new
+        return steps.reshape(new.shape)  # Reshaping `new` may have made a copy.
+
+    @in_mxnet
     def restore(self, X: Any, tolerance: float) -> Any:
-        """`X` if it is within tolerance, and otherwise a point near its projection that is.
+        """Bring a point that has drifted off the manifold back to within `tolerance`, cheaply.
 
-        Within tolerance, each member has ``||C(A(X))||_F <= tolerance`` and
-        ``||X - A(X)|| <= tolerance ||X||``. Return None if there is no cheap way, or `X` is not finite;
-        the trainer then projects, or shortens the step. Keep no state between calls.
+        A point is within tolerance if each member has ``||C(A(X))||_F <= tolerance`` and
+        ``||X - A(X)|| <= tolerance ||X||``. The default applies `A` until that holds.
 
         An override is given a legacy MXNet array of shape `var_shape`, unless it is marked `in_numpy`.
-        It may be a generator, in which ``a, b = yield [array_a, array_b]`` gives values in NumPy.
+        It must keep no state between calls, and is also called to check a weight that the user wrote.
+
+        Returns
+        -------
+        array or None
+            `X` unchanged if it is within tolerance, and otherwise a point near its projection that is.
+            None if `X` is not finite or there is no cheap way: the trainer then calls `project`, and
+            shortens the step if that fails too.
         """
 
-        def norms(array: NDArray) -> np.ndarray:
+        def member_norms(array: NDArray) -> np.ndarray:
             return np.linalg.norm(array.asnumpy().reshape(self.members, -1).astype(np.float64), axis=1)
 
-        size, point, before = norms(X), X, norms(self.C(X)).max()
+        sizes = member_norms(X)
+        point = X
+        violation = member_norms(self.C(X)).max()
         for _ in range(MAX_RESTORING_PASSES):
-            if not before < 1:  # Further out, A may diverge or flip signs.
+            if not violation < 1:  # Further out, A may diverge or flip signs.
                 return None
-            image = self.A(point)
-            after = norms(self.C(image)).max()
-            if after <= tolerance and (norms(image - point) <= tolerance * size).all():
-                if point is X:
-                    return X
-                return image if (norms(image - X) <= MAX_CORRECTION * size).all() else None
-            if not after < before:
+            next_point = self.A(point)
+            next_violation = member_norms(self.C(next_point)).max()
+            if next_violation <= tolerance and (member_norms(next_point - point) <= tolerance * sizes).all():
+                break
+            if not next_violation < violation:
                 return None
-            point, before = image, after
+            point = next_point
+            violation = next_violation
+        else:
+            return None
+
+        if point is X:
+            return X
+        if (member_norms(next_point - X) <= MAX_CORRECTION * sizes).all():
+            return next_point
         return None
 
     def retract(self, old: np.ndarray, new: np.ndarray, fraction: float, tolerance: float) -> Any:
-        """`cap_step` and then `restore`, in NumPy, for a set on which the two can share their work.
+        """End a training step from `old` to `new`: `cap_step`, and then `restore`.
 
-        It may overwrite and return `new`. If it returns None, `new` must hold the end of the capped step.
+        This is the method that the trainer calls. Override it where the two can share their work.
+        Both points are NumPy arrays of shape `var_shape`, and `new` may be overwritten.
+
+        Returns
+        -------
+        numpy.ndarray or None
+            Where the step ends, which may be `new` itself. With None, `new` must hold the end of the
+            capped step, and the trainer goes on from there as it does when `restore` returns None.
         """
         new[...] = self.cap_step(old, new, fraction)
         return self.restore(new, tolerance)
 
-    @property
-    def block_size(self) -> int:
-        """How many entries each block has."""
-        return math.prod(self.var_shape[-self.block_axes :] if self.block_axes else self.var_shape)
 
-    def _batch_of(self, members: int, shape: Shape) -> Manifold:
-        """A copy of a manifold with `any_batch`, for `members` variables of `shape` along a first axis."""
-        batch = copy.copy(self)
-        batch.block_axes = self.block_axes or len(self.var_shape)
-        batch.members, batch.var_shape = members, (members, *shape)
-        return batch
+def _is_recorded(X: NDArray) -> bool:
+    """Whether autograd is tracking `X`."""
+    try:
+        mx.autograd.get_symbol(X)
+    except mx.MXNetError:
+        return False
+    return True
+
+
+def _is_surely_short(old: np.ndarray, new: np.ndarray, fraction: float) -> bool:
+    """Whether three inner products show that ``|new - old| <= fraction |old|``, with no array written."""
+    old_square = float(np.vdot(old, old))
+    step_square = old_square - 2 * float(np.vdot(old, new)) + float(np.vdot(new, new))
+    return step_square <= (fraction**2 - STEP_LENGTH_ROUNDING) * old_square

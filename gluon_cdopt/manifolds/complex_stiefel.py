@@ -8,15 +8,15 @@ import numpy as np
 
 from .._arrays import Tensor, operators
 from .._kernels import gram
-from ._matrix import GramManifold, joined, polar_factor
+from ._matrix import GramManifold, complex_form, joined, polar_factor, real_form
 
 
 class ComplexStiefel(GramManifold):
     """The real form ``[[Re, -Im], [Im, Re]]`` of a complex matrix with orthonormal columns.
 
-    It is unitary when square, and acts on vectors stacked as ``[Re, Im]``. `A` averages the two copies
-    of each part, then applies `Stiefel`'s map. `C` holds the entries of ``X'X - I``, then those of `X`
-    less that average.
+    It is unitary when square, and acts on vectors stacked as ``[Re, Im]``. The real form holds `Re` and
+    `Im` twice each. `A` averages the two copies, then applies the `A` of `Stiefel`. `C` holds the entries
+    of ``X'X - I``, followed by those of `X` minus that average.
 
     Parameters
     ----------
@@ -43,11 +43,18 @@ class ComplexStiefel(GramManifold):
         return gram(X, self.var_shape, of_rows=False)
 
     def _averaged(self, X: Tensor) -> Tensor:
-        F, rows, columns = operators(X), len(self.var_shape) - 2, len(self.var_shape) - 1
-        (a, b), (c, d) = (F.split(half, 2, axis=columns) for half in F.split(X, 2, axis=rows))
-        real, imaginary = (a + d) / 2, (c - b) / 2
-        halves = F.concat(real, -imaginary, dim=columns), F.concat(imaginary, real, dim=columns)
-        return F.concat(*halves, dim=rows)
+        """The nearest matrix of the form ``[[Re, -Im], [Im, Re]]``."""
+        F = operators(X)
+        row_axis = len(self.var_shape) - 2
+        column_axis = row_axis + 1
+        top, bottom = F.split(X, 2, axis=row_axis)
+        top_left, top_right = F.split(top, 2, axis=column_axis)
+        bottom_left, bottom_right = F.split(bottom, 2, axis=column_axis)
+        real = (top_left + bottom_right) / 2
+        imaginary = (bottom_left - top_right) / 2
+        top = F.concat(real, -imaginary, dim=column_axis)
+        bottom = F.concat(imaginary, real, dim=column_axis)
+        return F.concat(top, bottom, dim=row_axis)
 
     def A(self, X: Tensor) -> Tensor:
         return super().A(self._averaged(X))
@@ -56,6 +63,4 @@ class ComplexStiefel(GramManifold):
         return joined(self, super().C(X), X - self._averaged(X))
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        (a, b), (c, d) = (np.split(half, 2, axis=-1) for half in np.split(values, 2, axis=-2))
-        nearest = polar_factor(a + d + 1j * (c - b))
-        return np.block([[nearest.real, -nearest.imag], [nearest.imag, nearest.real]])
+        return real_form(polar_factor(complex_form(values)))

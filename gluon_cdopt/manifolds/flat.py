@@ -8,10 +8,13 @@ import numpy as np
 
 from .._arrays import Tensor, operators
 from .._kernels import swap_last_axes
+from ._matrix import matrix_shape, transposed
 from .base import Manifold, in_numpy
 
 
 class _Subspace(Manifold):
+    """A linear subspace. A subclass's `A` must be the orthogonal projection onto it."""
+
     tall = False
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
@@ -19,7 +22,7 @@ class _Subspace(Manifold):
 
     @in_numpy
     def cap_step(self, old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
-        return new  # A is valid at any distance.
+        return new  # A is exact at any distance, so no step is too long.
 
 
 class Euclidean(_Subspace):
@@ -36,7 +39,9 @@ class Euclidean(_Subspace):
     """
 
     def C(self, X: Tensor) -> Tensor:
-        return operators(X).slice_axis(X.reshape((-1,)), axis=0, begin=0, end=1) * 0
+        # A zero that is computed from X has its dtype and context, and can be differentiated.
+        first_entry = operators(X).slice_axis(X.reshape((-1,)), axis=0, begin=0, end=1)
+        return first_entry * 0
 
     def A(self, X: Tensor) -> Tensor:
         return X
@@ -47,32 +52,34 @@ class Euclidean(_Subspace):
 
 
 class _SignedSymmetry(_Subspace):
+    """Square matrices that equal `_sign` times their transpose."""
+
     block_axes = 2
     any_batch = True
     _sign: int
 
     def __init__(self, var_shape: Any) -> None:
         super().__init__(var_shape)
-        if len(self.var_shape) < 2 or self.var_shape[-1] != self.var_shape[-2]:
-            raise ValueError(f"{type(self).__name__} needs a square var_shape (..., n, n), got {var_shape}")
+        matrix_shape(self, square=True)
 
-    def _mirror(self, X: Tensor) -> Tensor:
+    def _signed_transpose(self, X: Tensor) -> Tensor:
         return self._sign * swap_last_axes(X, len(self.var_shape))
 
     def C(self, X: Tensor) -> Tensor:
-        return X - self._mirror(X)
+        return X - self._signed_transpose(X)
 
     def A(self, X: Tensor) -> Tensor:
-        return (X + self._mirror(X)) / 2
+        return (X + self._signed_transpose(X)) / 2
 
     @in_numpy
     def restore(self, X: np.ndarray, tolerance: float) -> np.ndarray | None:
         members = X.reshape(self.members, -1)
-        nearest = (X + self._sign * X.swapaxes(-1, -2)).reshape(members.shape) / 2
-        if not np.isfinite(nearest).all():
+        projected = (X + self._sign * transposed(X)).reshape(members.shape) / 2
+        if not np.isfinite(projected).all():
             return None
-        drifted = np.linalg.norm(members - nearest, axis=1) > tolerance * np.linalg.norm(members, axis=1)
-        members[drifted] = nearest[drifted]
+        distances = np.linalg.norm(members - projected, axis=1)
+        has_drifted = distances > tolerance * np.linalg.norm(members, axis=1)
+        members[has_drifted] = projected[has_drifted]
         return X
 
 

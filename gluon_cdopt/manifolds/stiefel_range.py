@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Constant, Tensor, operators
+from .._arrays import Constant, Tensor
 from .._kernels import gram, identity_like, matmul
-from ._matrix import GramManifold, polar_factor, transposed
+from ._matrix import GramManifold, joined, polar_factor, transposed
 
 
 class StiefelRange(GramManifold):
@@ -47,20 +47,24 @@ class StiefelRange(GramManifold):
         return gram(X, self.var_shape, of_rows=False)
 
     def C(self, X: Tensor) -> Tensor:
-        e, flat = self.e_vec.like(X), (*self.var_shape[:-2], -1)
-        outside = matmul(X, matmul(X, e, transpose_a=True)) - e
-        return operators(X).concat(super().C(X).reshape(flat), outside.reshape(flat), dim=len(flat) - 1)
+        e = self.e_vec.like(X)
+        e_in_span = matmul(X, matmul(X, e, transpose_a=True))
+        return joined(self, super().C(X), e_in_span - e)
 
     def A(self, X: Tensor) -> Tensor:
-        e, G = self.e_vec.like(X), self._gram(X)
-        along = matmul(e, X, transpose_a=True)
-        correction = matmul(matmul(G - identity_like(G, 2), along, transpose_b=True), along)
-        return matmul(X, identity_like(G, 1.5) - G / 2 + correction) + matmul(e, along)
+        e = self.e_vec.like(X)
+        G = self._gram(X)
+        overlaps = matmul(e, X, transpose_a=True)  # e'X
+        correction = matmul(matmul(G - identity_like(G, 2), overlaps, transpose_b=True), overlaps)
+        return matmul(X, identity_like(G, 1.5) - G / 2 + correction) + matmul(e, overlaps)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        e, frame = self.e_vec.value, polar_factor(values)
-        # Take the direction of the span that is closest to e, and turn it onto e.
-        along = transposed(frame) @ e
-        along[..., 0, 0] += ~along.any(axis=(-2, -1))
-        along /= np.linalg.norm(along, axis=-2, keepdims=True)
-        return polar_factor(frame + (e - frame @ along) @ transposed(along))
+        """Orthonormalize, then replace the direction of the span that is closest to `e` by `e` itself."""
+        e = self.e_vec.value
+        basis = polar_factor(values)
+        coordinates = transposed(basis) @ e  # Of that direction, in the basis.
+        is_perpendicular = ~coordinates.any(axis=(-2, -1))
+        coordinates[is_perpendicular, 0, 0] = 1  # All directions are equally far, so take the first column.
+        coordinates /= np.linalg.norm(coordinates, axis=-2, keepdims=True)
+        closest = basis @ coordinates
+        return polar_factor(basis + (e - closest) @ transposed(coordinates))

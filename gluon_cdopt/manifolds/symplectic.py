@@ -8,15 +8,18 @@ import numpy as np
 
 from .._arrays import Tensor, operators
 from .._kernels import identity_like, matmul, swap_last_axes
-from ._matrix import GramManifold, require_full_rank
+from ._matrix import GramManifold, complex_form, real_form, require_full_rank
 from ._numerical import MAX_POLISHING_STEPS
+
+# Applying A again and again converges where the spectral norm of C(X) is below 1. This leaves a margin.
+MAX_RESIDUAL_TO_ITERATE = 0.9
 
 
 class SymplecticStiefel(GramManifold):
     """``X' Q_n X = Q_p``, where ``Q_m = [[0, I], [-I, 0]]`` has size `m`.
 
-    ``C(X) = Q_p X' Q_n X + I`` and ``A(X) = X (I + C / 2)``. Near the manifold `project` is the limit
-    of `A`; from further away it is the nearest point that is both symplectic and orthonormal.
+    ``C(X) = Q_p X' Q_n X + I`` and ``A(X) = X (I + C / 2)``. Near the manifold, `project` applies `A`
+    until it converges. From further away, it gives the nearest point that is both symplectic and orthonormal.
 
     Parameters
     ----------
@@ -41,10 +44,12 @@ class SymplecticStiefel(GramManifold):
 
     def _gram(self, X: Tensor) -> Tensor:
         """``-Q_p X' Q_n X``."""
-        F, ndim = operators(X), len(self.var_shape)
+        F = operators(X)
+        ndim = len(self.var_shape)
         positions, momenta = F.split(X, axis=ndim - 2, num_outputs=2)
         cross = matmul(positions, momenta, transpose_a=True)
-        top, bottom = F.split(cross - swap_last_axes(cross, ndim), axis=ndim - 2, num_outputs=2)
+        form = cross - swap_last_axes(cross, ndim)  # X' Q_n X
+        top, bottom = F.split(form, axis=ndim - 2, num_outputs=2)
         return F.concat(-bottom, top, dim=ndim - 2)
 
     def C(self, X: Tensor) -> Tensor:
@@ -52,22 +57,20 @@ class SymplecticStiefel(GramManifold):
         return identity_like(gram) - gram
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
-        near = np.linalg.norm(self.C(values), ord=2, axis=(-2, -1), keepdims=True) < 0.9
-        if not near.all():
+        is_near = np.linalg.norm(self.C(values), ord=2, axis=(-2, -1)) < MAX_RESIDUAL_TO_ITERATE
+        if not is_near.all():
             require_full_rank(np.linalg.svd(values, compute_uv=False))
             values = values.copy()
-            far = ~near[..., 0, 0]
-            values[far] = _nearest_unitary_frame(values[far])
+            values[~is_near] = _nearest_orthonormal_symplectic(values[~is_near])
         for _ in range(MAX_POLISHING_STEPS):
-            values, previous = self.A(values), values
+            previous = values
+            values = self.A(previous)
             if np.abs(values - previous).max() <= 1e-9 * np.abs(values).max():
                 break
         return values
 
 
-def _nearest_unitary_frame(values: np.ndarray) -> np.ndarray:
-    """The real form of the complex matrix with orthonormal columns that is nearest to `values`."""
-    (a, b), (c, d) = (np.split(half, 2, axis=-1) for half in np.split(values, 2, axis=-2))
-    left, _, right = np.linalg.svd((a + d) + 1j * (c - b), full_matrices=False)
-    unitary = left @ right
-    return np.block([[unitary.real, -unitary.imag], [unitary.imag, unitary.real]])
+def _nearest_orthonormal_symplectic(values: np.ndarray) -> np.ndarray:
+    """Such a matrix is the real form of a complex one with orthonormal columns."""
+    left, _, right = np.linalg.svd(complex_form(values), full_matrices=False)
+    return real_form(left @ right)

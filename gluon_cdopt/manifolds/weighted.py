@@ -1,4 +1,4 @@
-"""Columns that are orthonormal in the form of a symmetric matrix `B`."""
+"""Columns that are orthonormal under the product ``x' B y``, for a symmetric matrix `B`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from ._matrix import GramManifold, polar_factor, symmetric_power, transposed
 
 
 class _Weighted(GramManifold):
-    def _set_form(self, B: Any) -> np.ndarray:
-        """Validate and keep `B`; return its eigenvalues, with those that are only rounding set to 0."""
+    """The matrices with ``X'BX = I``."""
+
+    def _store_B(self, B: Any) -> None:
+        """Check `B`, and keep it with its eigenvectors and its ascending eigenvalues."""
         matrix = Constant(B, "B").value
         if matrix.shape != (self._n, self._n):
             raise ValueError(f"B must have shape {(self._n, self._n)} for {self!r}, got {matrix.shape}")
@@ -21,29 +23,36 @@ class _Weighted(GramManifold):
             raise ValueError("B must be symmetric; pass (B + B.T) / 2 if that is what you mean")
         self.B = Constant((matrix + matrix.T) / 2, "B")
         eigenvalues, self._eigenvectors = np.linalg.eigh(self.B.value)
-        eigenvalues[np.abs(eigenvalues) <= 1e-12 * np.abs(eigenvalues).max()] = 0
+        is_rounding = np.abs(eigenvalues) <= 1e-12 * np.abs(eigenvalues).max()
+        eigenvalues[is_rounding] = 0
         self._eigenvalues = eigenvalues
-        return eigenvalues
 
     def _gram(self, X: Tensor) -> Tensor:
+        # With all the batch's columns as the rows of one matrix, a single product gives every X'B.
         columns = swap_last_axes(X, len(self.var_shape)).reshape((-1, self._n))
         weighted = times(columns, self.B.like(X), (self._p, self._n), transposed=True)
         return matmul(weighted.reshape((*self.var_shape[:-2], self._p, self._n)), X)
 
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray:
+        # Work in the coordinates in which B is diagonal, with entries of 1, -1 or 0.
         scales = np.sqrt(np.where(self._eigenvalues == 0, 1, np.abs(self._eigenvalues)))[:, None]
         coordinates = scales * (self._eigenvectors.T @ values)
-        solved = _solve_positive_part(coordinates, np.sign(self._eigenvalues))
-        return self._eigenvectors @ (solved / scales)
+        projected = _project_for_diagonal_B(coordinates, np.sign(self._eigenvalues))
+        return self._eigenvectors @ (projected / scales)
 
 
-def _solve_positive_part(coordinates: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """Reach ``P'P - N'N = I`` by changing the rows `P` of sign +1 and keeping the rows `N` of sign -1."""
-    negative = coordinates[..., signs < 0, :]
-    target = np.eye(coordinates.shape[-1]) + transposed(negative) @ negative
-    solved = coordinates.copy()
-    solved[..., signs > 0, :] = polar_factor(coordinates[..., signs > 0, :]) @ symmetric_power(target, 0.5)
-    return solved
+def _project_for_diagonal_B(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """A feasible point for ``B = diag(signs)``.
+
+    The constraint is then ``P'P - N'N = I``, where `P` holds the rows of sign +1 and `N` those of sign -1.
+    This keeps `N`, and changes `P` to fit.
+    """
+    positive = values[..., signs > 0, :]
+    negative = values[..., signs < 0, :]
+    wanted_gram = np.eye(values.shape[-1]) + transposed(negative) @ negative
+    projected = values.copy()
+    projected[..., signs > 0, :] = polar_factor(positive) @ symmetric_power(wanted_gram, 0.5)
+    return projected
 
 
 class GeneralizedStiefel(_Weighted):
@@ -66,7 +75,8 @@ class GeneralizedStiefel(_Weighted):
 
     def __init__(self, var_shape: Any, B: Any) -> None:
         super().__init__(var_shape)
-        smallest = self._set_form(B)[0]
+        self._store_B(B)
+        smallest = self._eigenvalues[0]
         if smallest <= 0:
             raise ValueError(
                 f"B must be positive definite, but its smallest eigenvalue is {smallest:.3g}. "
@@ -77,7 +87,8 @@ class GeneralizedStiefel(_Weighted):
 class Hyperbolic(_Weighted):
     """``C(X) = X'BX - I`` for an indefinite `B`, and ``A(X) = X (I - C / 2)``.
 
-    It constrains a whole matrix, and admits both sheets. For a table of hyperbolic points, use `Lorentz`.
+    It constrains a whole matrix, and includes both sheets of the hyperboloid. For a table of points
+    in hyperbolic space, use `Lorentz`.
 
     Parameters
     ----------
@@ -97,9 +108,15 @@ class Hyperbolic(_Weighted):
     def __init__(self, var_shape: Any, B: Any = None) -> None:
         super().__init__(var_shape)
         self._swaps_halves = B is None
-        if self._swaps_halves and self._n % 2:
-            raise ValueError(f"Hyperbolic's default B needs an even n in {self.var_shape}; pass your own B")
-        positive = self._n // 2 if self._swaps_halves else int((self._set_form(B) > 0).sum())
+        if self._swaps_halves:  # The default B is never built: its products have a formula.
+            if self._n % 2:
+                raise ValueError(
+                    f"Hyperbolic's default B needs an even n in {self.var_shape}; pass your own B"
+                )
+            positive = self._n // 2
+        else:
+            self._store_B(B)
+            positive = int((self._eigenvalues > 0).sum())
         if positive < self._p:
             raise ValueError(
                 f"Hyperbolic has no feasible point of shape {self.var_shape}: B has {positive} positive "
@@ -117,10 +134,11 @@ class Hyperbolic(_Weighted):
         if not self._swaps_halves:
             return super().closed_form_projection(values)
         signs = np.repeat([1, -1], self._n // 2)
-        return _sum_and_difference(_solve_positive_part(_sum_and_difference(values), signs))
+        projected = _project_for_diagonal_B(_sum_and_difference(values), signs)
+        return _sum_and_difference(projected)
 
 
 def _sum_and_difference(values: np.ndarray) -> np.ndarray:
-    """To or from the eigenbasis of the matrix that swaps the halves."""
+    """Change to the eigenbasis of the default `B`, or back: this function is its own inverse."""
     top, bottom = np.split(values, 2, axis=-2)
     return np.concatenate([top + bottom, top - bottom], axis=-2) / np.sqrt(2)
