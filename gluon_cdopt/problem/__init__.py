@@ -1,10 +1,13 @@
-"""Minimization over manifolds with SciPy, by constraint dissolving."""
+"""Minimization over manifolds with SciPy, by constraint dissolving.
+
+`Problem.solve` chooses the starts. For each, `_solver` alternates runs of SciPy (`_scipy_run`) with changes
+of the penalty, and finishes with Newton's method (`_newton_run`).
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -12,12 +15,13 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from .. import _checks
-from ..manifolds import GeneralizedStiefel, Manifold, SpecialOrthogonal, Stiefel, StiefelRange
+from ..manifolds import Manifold
 from ..manifolds.check import require_sound_A
-from ._function import PROBE, FlatFunction, flatten, length
-from ._options import checked_method, given_options
-from ._result import Ending, report
+from ._function import FlatFunction, flatten, length
+from ._options import checked_method, checked_options
+from ._result import FINAL_ENDINGS, Ending, report
 from ._solver import Solver
+from ._starts import nudged, reflections
 
 
 class Problem:
@@ -64,12 +68,12 @@ class Problem:
             )
         if not callable(objective) or not (grad is None or callable(grad)):
             raise TypeError(f"objective and grad must be functions of X, got {objective!r} and {grad!r}")
-        for each in self._manifolds:
-            require_sound_A(each, np.float64)
-        self._objective, self._grad = objective, grad
-        self._beta = (
-            None if isinstance(beta, str) and beta == "auto" else _checks.number('beta, unless "auto",', beta)
-        )
+        for member in self._manifolds:
+            require_sound_A(member, np.float64)
+        self._objective = objective
+        self._grad = grad
+        is_automatic = isinstance(beta, str) and beta == "auto"
+        self._beta = None if is_automatic else _checks.number('beta, unless "auto",', beta)
 
     def solve(
         self,
@@ -105,75 +109,67 @@ class Problem:
         Returns
         -------
         OptimizeResult
-            `x` is projected, as NumPy arrays in the manifolds' shapes. `fun`, `feasibility`
-            (``||C||_F``), `jac` (the gradient of ``objective(A(X))``) and `stationarity` (the relative
-            size of the part of `jac` that no inequality blocks) are measured there. `history` lists the
-            objective at each of the `nit` points that `callback` sees, and `beta` is the last value
-            used. `success` is false, and `message` says why, unless Newton's step from `x` has
-            nothing to gain.
+            SciPy's result, with these fields:
+
+            - `x`: the best point, projected, as NumPy arrays in the manifolds' shapes.
+            - `fun`, `jac`: the value and the gradient of ``objective(A(X))`` at `x`.
+            - `feasibility`: ``||C(x)||_F``.
+            - `stationarity`: the relative size of the part of `jac` that no inequality blocks.
+            - `success`: whether a Newton step from `x` has nothing to gain. If not, `message` says why.
+            - `history`: the objective at each of the `nit` points that `callback` sees.
+            - `beta`: the last value used.
         """
         if not (callback is None or callable(callback)):
             raise TypeError(f"callback must be a function of X, got {callback!r}")
         function = FlatFunction(self._manifolds, self._is_list, self._objective, self._grad)
         method = checked_method(method, function.size)
-        solver = Solver(function, method, given_options(method, tol, options, keywords), callback)
+        user_options = checked_options(method, tol, options, keywords)
+        solver = Solver(function, method, user_options, callback, self._beta)
+        start = self._feasible_start(function, x0)
+        self._check_objective(function, start)
+
+        best, ending = solver.solve(start)
+        beta = solver.progress.beta
+        changes_of_start = reflections(function) if x0 is None else []
+        has_not_moved = length(best.x - start) <= 1e-6 * length(start)
+        if ending is Ending.STATIONARY and has_not_moved:
+            changes_of_start.append(nudged)
+
+        for change in changes_of_start:
+            if ending in FINAL_ENDINGS:
+                break
+            other_start = function.project(change(start))
+            value, _ = function.evaluate(other_start)
+            if not math.isfinite(value):
+                continue
+            other, other_ending = solver.solve(other_start)
+            is_tie = ending is Ending.STATIONARY and math.isclose(other.value, best.value, rel_tol=1e-9)
+            if other.value < best.value and not is_tie:
+                start = other_start  # The remaining changes build on one that helped.
+                best = other
+                ending = other_ending
+                beta = solver.progress.beta
+            elif other_ending in FINAL_ENDINGS:
+                ending = other_ending
+        return report(function, best, ending, beta, solver.progress.history)
+
+    def _feasible_start(self, function: FlatFunction, x0: Any) -> np.ndarray:
         if x0 is None:
-            start = flatten(m.Init_point(dtype="float64").asnumpy() for m in self._manifolds)
-        else:
-            start = function.each("project", function.flat("x0", x0))
+            return flatten(manifold.Init_point(dtype="float64").asnumpy() for manifold in self._manifolds)
+        return function.project(function.flat("x0", x0))
+
+    def _check_objective(self, function: FlatFunction, start: np.ndarray) -> None:
+        """Evaluate the objective once, to give a clear error if it cannot be used."""
         try:
-            value, _ = function.evaluate(start, dissolved=False)
+            value, _ = function.evaluate(start, apply_A=False)
         except (mx.MXNetError, AssertionError, AttributeError, TypeError, ValueError) as error:
             if self._grad is not None:
                 raise
-            cause = str(error).strip().rpartition("\n")[2]
+            last_line = str(error).strip().rpartition("\n")[2]
             raise TypeError(
                 "objective failed at the start. It is handed float64 MXNet arrays, so its own data must be "
                 "such arrays too: mx.nd.array(data, dtype='float64'). An objective written in NumPy needs "
-                f"grad. The error was: {cause}"
+                f"grad. The error was: {last_line}"
             ) from error
         if not math.isfinite(value):
             raise ValueError("the objective or its gradient is not finite at the start; pass another x0")
-        best, ending = solver.solve(start, self._beta)
-        beta = solver.beta
-        changes = list(_reflections(function)) if x0 is None else []
-        if ending is Ending.STATIONARY and length(best.x - start) <= 1e-6 * length(start):
-            changes.append(_nudged)
-        for change in changes:
-            if ending in _FINAL:
-                break
-            other = function.each("project", change(start))
-            if not math.isfinite(function.evaluate(other)[0]):
-                continue
-            rival, its_ending = solver.solve(other, self._beta)
-            is_tie = math.isclose(rival.value, best.value, rel_tol=1e-9) and ending is Ending.STATIONARY
-            if rival.value < best.value and not is_tie:
-                start, best, ending, beta = other, rival, its_ending, solver.beta
-            elif its_ending in _FINAL:
-                ending = its_ending
-        return report(function, best, ending, beta, solver.history)
-
-
-_FINAL = (Ending.BUDGET, Ending.CALLBACK, Ending.UNBOUNDED)
-_Change = Callable[[np.ndarray], np.ndarray]
-
-
-def _reflections(function: FlatFunction) -> Iterator[_Change]:
-    """For each square orthogonal matrix, the change of a start that no path on the manifold can make."""
-    for manifold, own in function.parts(np.arange(function.size)):
-        is_orthogonal = isinstance(manifold, (Stiefel, GeneralizedStiefel, StiefelRange))
-        if is_orthogonal and own.shape[-1] == own.shape[-2] and not isinstance(manifold, SpecialOrthogonal):
-            for column in own[..., -1].reshape(-1, own.shape[-1]):
-                yield functools.partial(_negated, column)
-
-
-def _negated(places: np.ndarray, start: np.ndarray) -> np.ndarray:
-    other = start.copy()
-    other[places] *= -1
-    return other
-
-
-def _nudged(start: np.ndarray) -> np.ndarray:
-    """A start that is stationary may be a saddle or a maximum, which a solve from nearby leaves."""
-    noise = np.random.RandomState(0).standard_normal(start.size)
-    return start + PROBE * (length(start) or 1) / length(noise) * noise

@@ -1,4 +1,4 @@
-"""The objective and its penalty, as functions of one flat float64 vector."""
+"""The user's objective and the manifolds' formulas, as functions of the one flat vector that SciPy takes."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from mxnet.ndarray import NDArray
 from .. import _checks
 from .._arrays import from_numpy, in_current_mode, legacy
 from ..manifolds import Manifold
+from ..manifolds._short_cuts import inheritance_depth
 
-PROBE = 0.01  # How far, relative to a point's norm, its neighbourhood is sampled.
+# A point counts as nearby at this share of another's norm from it.
+NEARBY = 0.01
 
 
 def flatten(parts: Iterable[np.ndarray]) -> np.ndarray:
@@ -27,14 +29,24 @@ def length(x: np.ndarray) -> float:
 
 
 def _excess(manifold: Manifold, X: np.ndarray) -> np.ndarray:
-    """``X - project(X)``. The closed form spares the checks of `project`, which cost far more than it."""
-    owner = next(c for c in type(manifold).__mro__ if {"project", "closed_form_projection"} & vars(c).keys())
-    nearest = manifold.closed_form_projection(X) if "closed_form_projection" in vars(owner) else None
-    return X - (manifold.project(X) if nearest is None else nearest)
+    """``X - project(X)``."""
+    # The checks in `project` cost far more than a closed form, so call that directly, unless a subclass
+    # has overridden `project` and so may not use it.
+    cls = type(manifold)
+    if inheritance_depth(cls, "closed_form_projection") <= inheritance_depth(cls, "project"):
+        projected = manifold.closed_form_projection(X)
+        if projected is not None:
+            return X - projected
+    return X - manifold.project(X)
 
 
 @dataclass
 class FlatFunction:
+    """A problem's functions of `x`, a float64 vector that holds the variables of all its manifolds in turn.
+
+    `is_list` says whether the user gave a list of manifolds, and so expects a list of arrays.
+    """
+
     manifolds: list[Manifold]
     is_list: bool
     objective: Callable[[Any], Any]
@@ -42,115 +54,160 @@ class FlatFunction:
 
     @property
     def size(self) -> int:
-        return sum(math.prod(m.var_shape) for m in self.manifolds)
+        return sum(math.prod(manifold.var_shape) for manifold in self.manifolds)
 
     def parts(self, x: np.ndarray) -> Iterator[tuple[Manifold, np.ndarray]]:
-        ends = np.cumsum([math.prod(m.var_shape) for m in self.manifolds])[:-1]
-        return ((m, part.reshape(m.var_shape)) for m, part in zip(self.manifolds, np.split(x, ends)))
+        """Each manifold with its variable, as a view of `x`."""
+        start = 0
+        for manifold in self.manifolds:
+            end = start + math.prod(manifold.var_shape)
+            yield manifold, x[start:end].reshape(manifold.var_shape)
+            start = end
 
     def shaped(self, x: np.ndarray) -> Any:
-        """`x` as the user sees it."""
-        return self._unlisted([part.copy() for _, part in self.parts(x)])
+        """A copy of `x` as the user sees it: an array of the manifold's shape, or a list of them."""
+        return self._list_or_single([X.copy() for _, X in self.parts(x)])
 
     def flat(self, name: str, value: Any) -> np.ndarray:
-        arrays = [_checks.real_array(name, part) for part in (value if self.is_list else [value])]
-        expected, received = [m.var_shape for m in self.manifolds], [array.shape for array in arrays]
+        """The inverse of `shaped`, for a `value` from the user. An error calls it `name`."""
+        parts = value if self.is_list else [value]
+        arrays = [_checks.real_array(name, part) for part in parts]
+        expected = [manifold.var_shape for manifold in self.manifolds]
+        received = [array.shape for array in arrays]
         if received != expected:
             raise ValueError(f"{name} must have the shapes {expected}, got {received}")
         return flatten(arrays)
 
-    def each(self, method: str, x: np.ndarray) -> np.ndarray:
-        """Apply every manifold's "A", "C" or "project" to its part."""
-        return flatten(getattr(m, method)(part) for m, part in self.parts(x))
+    def _list_or_single(self, parts: list[Any]) -> Any:
+        return parts if self.is_list else parts[0]
+
+    def A(self, x: np.ndarray) -> np.ndarray:
+        return flatten(manifold.A(X) for manifold, X in self.parts(x))
+
+    def C(self, x: np.ndarray) -> np.ndarray:
+        return flatten(manifold.C(X) for manifold, X in self.parts(x))
+
+    def project(self, x: np.ndarray) -> np.ndarray:
+        return flatten(manifold.project(X) for manifold, X in self.parts(x))
 
     def drift(self, x: np.ndarray) -> float:
-        """``||C||`` of the equalities. A set with inequalities has any scale, so its share is relative."""
-        shares = []
-        for m, X in self.parts(x):
-            share = _excess(m, X) if m.has_inequalities else m.C(X)
-            shares.append(share / max(1, length(X - share)) if m.has_inequalities else share)
-        return length(flatten(shares))
+        """How far `x` is from feasible: ``||C||``, or for a set with inequalities the distance to it.
+
+        Such a set may have any scale, so that distance is relative to the norm of the projection.
+        """
+        residuals = []
+        for manifold, X in self.parts(x):
+            if manifold.has_inequalities:
+                excess = _excess(manifold, X)
+                residuals.append(excess / max(1, length(X - excess)))
+            else:
+                residuals.append(manifold.C(X))
+        return length(flatten(residuals))
 
     def excess(self, x: np.ndarray) -> np.ndarray:
-        """``x - project(x)`` in the sets with inequalities, and zero elsewhere."""
-        return flatten(_excess(m, X) if m.has_inequalities else 0 * X for m, X in self.parts(x))
+        """``x - project(x)`` in the sets with inequalities, and zero in the other manifolds."""
+        return flatten(
+            _excess(manifold, X) if manifold.has_inequalities else 0 * X for manifold, X in self.parts(x)
+        )
 
     def penalty(self, x: np.ndarray, shift: np.ndarray) -> tuple[float, np.ndarray]:
-        """Half of ``||C(x)||^2``, or with inequalities of ``||excess(x + shift)||^2``, and its gradient."""
+        """The penalty without its factor beta, and its gradient.
+
+        A manifold adds ``||C(x)||^2 / 2``. A set with inequalities adds ``||excess(x + shift)||^2 / 2``.
+        """
         excess = self.excess(x + shift)
-        value, gradients = excess @ excess / 2, []
-        for m, part in self.parts(x):
-            if m.has_inequalities:
-                gradients.append(np.zeros_like(part))
+        value = excess @ excess / 2
+        gradients = []
+        for manifold, part in self.parts(x):
+            if manifold.has_inequalities:
+                gradients.append(np.zeros_like(part))  # Its gradient is the excess, which is added below.
                 continue
             X = from_numpy(part)
             X.attach_grad()
             with mx.autograd.record():
-                residual = m.C(X)
+                residual = manifold.C(X)
             residual.backward(residual.detach())
             value += length(residual.asnumpy()) ** 2 / 2
             gradients.append(X.grad.asnumpy())
         return value, flatten(gradients) + excess
 
-    def evaluate(self, x: np.ndarray, dissolved: bool = True) -> tuple[float, np.ndarray]:
-        """The objective at ``A(x)``, or at `x`, and its gradient. Where it is undefined, it is infinite."""
+    def evaluate(self, x: np.ndarray, apply_A: bool = True) -> tuple[float, np.ndarray]:
+        """The objective at ``A(x)``, or without `apply_A` at `x`, and its gradient with respect to `x`.
+
+        Outside the objective's domain, the value is infinite and the gradient is NaN.
+        """
         variables = [from_numpy(part) for _, part in self.parts(x)]
         for X in variables:
             X.attach_grad()
         try:
             with mx.autograd.record(), np.errstate(all="ignore"):
-                points = [m.A(X) if dissolved else X for m, X in zip(self.manifolds, variables)]
-                value, recorded = self._by_autograd(points) if self.grad is None else self._by_grad(points)
-            if recorded is not None:
-                recorded.backward()
+                points = list(variables)
+                if apply_A:
+                    points = [manifold.A(X) for manifold, X in zip(self.manifolds, variables)]
+                if self.grad is None:
+                    value, loss = self._record_mxnet_objective(points)
+                else:
+                    value, loss = self._record_numpy_objective(points, self.grad)
+            if loss is not None:
+                loss.backward()
                 gradient = flatten(X.grad.asnumpy() for X in variables)
                 if np.isfinite(gradient).all():
                     return value, gradient
-        except (np.linalg.LinAlgError, mx.MXNetError) as error:
-            if isinstance(error, mx.MXNetError) and "potrf" not in str(error):
-                raise  # Only a failed factorization says that the point is outside the domain.
+        except np.linalg.LinAlgError:
+            pass  # A factorization that fails says that the point is outside the domain.
+        except mx.MXNetError as error:
+            if "potrf" not in str(error):  # MXNet's Cholesky factorization.
+                raise
         return math.inf, np.full(x.size, np.nan)
 
-    def _by_autograd(self, points: list[NDArray]) -> tuple[float, NDArray | None]:
-        result = self.objective(self._unlisted(in_current_mode(points)))
+    def _record_mxnet_objective(self, points: list[NDArray]) -> tuple[float, NDArray | None]:
+        """The objective's value, and a scalar to call `backward` on: None if the value is not finite."""
+        result = self.objective(self._list_or_single(in_current_mode(points)))
         if isinstance(result, float) and not math.isfinite(result):
             return result, None
         if not isinstance(result, NDArray) or result.size != 1:
             received = f"shape {result.shape}" if isinstance(result, NDArray) else type(result).__name__
             raise TypeError(f"objective must return one number as an MXNet array, got {received}")
         value = result.asnumpy().item()
-        return value, legacy(result) * 1 if math.isfinite(value) else None
+        if not math.isfinite(value):
+            return value, None
+        return value, legacy(result) * 1  # One more operator, so that even a constant has been recorded.
 
-    def _by_grad(self, points: list[NDArray]) -> tuple[float, NDArray | None]:
-        """The objective's value, and a recorded scalar that has its gradient."""
+    def _record_numpy_objective(
+        self, points: list[NDArray], grad: Callable[[Any], Any]
+    ) -> tuple[float, NDArray | None]:
+        """The same, where the user gave the gradient `G`. The scalar is ``<points, G>``, with `G` fixed."""
         x = flatten(point.asnumpy() for point in points)
         value = _checks.real_array("objective(X)", self.objective(self.shaped(x)))
         if value.size != 1:
             raise TypeError(f"objective must return one number, got shape {value.shape}")
         if not np.isfinite(value):
             return math.inf, None
-        gradients = self.parts(self.flat("grad(X)", self.grad(self.shaped(x))))  # type: ignore[misc]
-        return value.item(), sum((X * from_numpy(g)).sum() for X, (_, g) in zip(points, gradients))
+        gradient = self.flat("grad(X)", grad(self.shaped(x)))
+        products = [(X * from_numpy(G)).sum() for X, (_, G) in zip(points, self.parts(gradient))]
+        return value.item(), sum(products)
 
-    def steepness(self, x: np.ndarray) -> float:
-        """The size of the Euclidean gradient around a feasible `x`, even where it vanishes at `x` itself."""
-        gradient = self.evaluate(x, dissolved=False)[1]
+    def gradient_scale(self, x: np.ndarray) -> float:
+        """The typical norm of the objective's own gradient around a feasible `x`. It is never zero.
+
+        The gradient may vanish at `x` itself, so this also measures how fast it changes nearby.
+        """
+        _, gradient = self.evaluate(x, apply_A=False)
         direction = np.random.RandomState(0).standard_normal(x.size) / math.sqrt(x.size)
-        sizes = [length(gradient)]
-        for reach in {1.0, length(x)}:
-            for step in PROBE * reach * 0.1 ** np.arange(8):
-                value, nearby = self.evaluate(self.each("project", x + step * direction), dissolved=False)
+        scales = [length(gradient)]
+        for typical_norm in {1.0, length(x)}:
+            # Take shorter and shorter steps, until one stays in the objective's domain.
+            for step in NEARBY * typical_norm * 0.1 ** np.arange(8):
+                value, nearby_gradient = self.evaluate(self.project(x + step * direction), apply_A=False)
                 if math.isfinite(value):
-                    sizes.append(length(nearby - gradient) / PROBE)
+                    scales.append(length(nearby_gradient - gradient) / NEARBY)
                     break
-        return max(sizes) or 1.0
+        return max(scales) or 1.0
 
     def slope(self, x: np.ndarray, gradient: np.ndarray, scale: float) -> float:
-        """The norm of the part of `gradient` that no inequality blocks, over `scale`."""
+        """The norm of the projected gradient, the part that no inequality blocks, divided by `scale`."""
         if not np.isfinite(gradient).all():
             return math.inf
-        step = PROBE * (length(x) or 1) / max(scale, length(gradient))
-        return length(gradient + self.excess(x - step * gradient) / step) / scale
-
-    def _unlisted(self, parts: list[Any]) -> Any:
-        return parts if self.is_list else parts[0]
+        step = NEARBY * (length(x) or 1) / max(scale, length(gradient))
+        projected_gradient = gradient + self.excess(x - step * gradient) / step
+        return length(projected_gradient) / scale

@@ -1,6 +1,8 @@
-"""Newton's step from gradients alone. What it promises to gain tells how far a point is from a minimum.
+"""Newton's step, computed from gradients alone.
 
-A small gradient does not: where the curvatures differ by 1e10, it is large at the answer and small far away.
+The fall in the objective that the step predicts, its *gain*, tells how far a point is from a minimum.
+The gradient's size does not. Where curvatures differ by a factor of 1e10, the gradient can be large
+next to the minimum, and small far from it.
 """
 
 from __future__ import annotations
@@ -14,65 +16,98 @@ from ._function import length
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
-# Widths of a central difference, relative to the point, and how far from linear a gradient may be across one.
-WIDTHS, MAX_BEND = (1e-5, 1e-7, 1e-9, 1e-11), 1e-3
-MAX_KEPT_ENTRIES, MIN_DIRECTIONS = 2**21, 20
-MAX_REFINEMENTS, MAX_OVERLAP = 4, 0.01
-RESIDUAL = 1e-12  # The share of the gradient that a step may leave unexplained.
+# The steps that a central difference tries, as shares of the point's norm.
+DIFFERENCE_STEPS = (1e-5, 1e-7, 1e-9, 1e-11)
+# A step is short enough if the gradient departs from a straight line by at most this share of its change.
+MAX_NONLINEARITY = 1e-3
+# Conjugate gradients store every direction: as many as fit in this many entries, but at least this many.
+MAX_STORED_ENTRIES = 2**21
+MIN_DIRECTIONS = 20
+# A new direction is corrected, up to this many times, while earlier directions account for more than
+# this share of its curvature.
+MAX_REFINEMENTS = 4
+MAX_OVERLAP = 0.01
+# Conjugate gradients stop once the residual is this share of the gradient.
+RESIDUAL_TOLERANCE = 1e-12
 
 
 def hessian_times(gradient_at: Gradient, x: np.ndarray, gradient: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """The Hessian's product with a `unit` vector; NaN if `x` is on the edge of the function's domain."""
-    least_bend, product = math.inf, np.full_like(x, np.nan)
-    for width in np.multiply(WIDTHS, length(x) or 1):
-        ahead, behind = gradient_at(x + width * unit), gradient_at(x - width * unit)
-        change, bend = abs(unit @ (ahead - behind)), abs(unit @ (ahead + behind - 2 * gradient))
-        if not np.isfinite(change):
+    """The Hessian at `x` times a `unit` vector, by a central difference. `gradient` is the one at `x`.
+
+    It tries shorter and shorter steps, and keeps the one across which the gradient is most nearly linear.
+    The result is NaN if `x` is on the edge of the function's domain.
+    """
+    least_nonlinearity = math.inf
+    product = np.full_like(x, np.nan)
+    for step in np.multiply(DIFFERENCE_STEPS, length(x) or 1):
+        ahead = gradient_at(x + step * unit)
+        behind = gradient_at(x - step * unit)
+        first_difference = abs(unit @ (ahead - behind))
+        second_difference = abs(unit @ (ahead + behind - 2 * gradient))
+        if not np.isfinite(first_difference):
             continue
-        bend /= max(change, bend) or 1
-        if bend >= least_bend and least_bend < 0.1:  # Rounding has taken over.
-            break
-        if bend < least_bend:
-            least_bend, product = bend, (ahead - behind) / (2 * width)
-        if bend <= MAX_BEND:
+        nonlinearity = second_difference / (max(first_difference, second_difference) or 1)
+        if nonlinearity >= least_nonlinearity and least_nonlinearity < 0.1:
+            break  # A shorter step did worse than a good one, so rounding has taken over.
+        if nonlinearity < least_nonlinearity:
+            least_nonlinearity = nonlinearity
+            product = (ahead - behind) / (2 * step)
+        if nonlinearity <= MAX_NONLINEARITY:
             break
     return product
 
 
 def newton_step(gradient_at: Gradient, x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, float]:
-    """A step downhill, and the fall that the curvature predicts for it.
+    """A step downhill from `x`, and its gain. The gain is infinite if the curvature cannot be measured.
 
-    These are conjugate gradients, with each direction made conjugate to all the earlier ones, so that
-    they end within `x.size` products at any condition. A large problem gets fewer, and a lower bound.
+    It solves Newton's equation by conjugate gradients. Each direction is made conjugate to all the earlier
+    ones, and not only to the last, so that `x.size` directions are enough however bad the condition is.
+    A large problem gets fewer directions, and its gain is then a lower bound.
     """
-    count = min(x.size, max(MIN_DIRECTIONS, MAX_KEPT_ENTRIES // x.size))
-    (units, duals), curvatures = np.zeros((2, count, x.size)), np.zeros(count)
-    step, gain, residual, reach = np.zeros_like(x), 0.0, gradient, max(1, length(x))
-    for done in range(count):
-        unit = -residual
-        for _ in range(2):  # The second pass removes the rounding of the first.
-            unit = unit - (duals[:done] @ unit) @ units[:done]
-        if length(residual) <= RESIDUAL * length(gradient) or not length(unit):
+    max_directions = min(x.size, max(MIN_DIRECTIONS, MAX_STORED_ENTRIES // x.size))
+    directions = np.zeros((max_directions, x.size))
+    curvatures = np.zeros(max_directions)
+    # The Hessian times each direction, over its curvature. `duals @ v` is how much of each direction v holds.
+    duals = np.zeros((max_directions, x.size))
+
+    step = np.zeros_like(x)
+    gain = 0.0
+    residual = gradient
+    max_distance = max(1, length(x))
+    for count in range(max_directions):
+        earlier = directions[:count]
+        direction = -residual
+        for _ in range(2):  # The second pass removes the rounding errors of the first.
+            direction = direction - (duals[:count] @ direction) @ earlier
+        if length(residual) <= RESIDUAL_TOLERANCE * length(gradient) or length(direction) == 0:
             break
-        overlaps = np.zeros(done)
-        # A trace of a steep direction would hide a flat one. The product shows it, so it can be taken out.
+
+        # A trace of a steep earlier direction would swamp the curvature of a flat new one. The Hessian's
+        # product reveals such traces, so remove them and measure again.
+        overlaps = np.zeros(count)
         for _ in range(MAX_REFINEMENTS):
-            unit = unit - overlaps @ units[:done]
-            unit /= length(unit)
-            product = hessian_times(gradient_at, x, gradient, unit)
-            slope, curvature = residual @ unit, product @ unit
-            overlaps = units[:done] @ product / curvatures[:done]
-            if not overlaps**2 @ abs(curvatures[:done]) > MAX_OVERLAP * abs(curvature):
+            direction = direction - overlaps @ earlier
+            direction /= length(direction)
+            product = hessian_times(gradient_at, x, gradient, direction)
+            curvature = product @ direction
+            overlaps = earlier @ product / curvatures[:count]
+            curvature_of_traces = overlaps**2 @ abs(curvatures[:count])
+            if not curvature_of_traces > MAX_OVERLAP * abs(curvature):
                 break
         if not np.isfinite(curvature):
             return step, math.inf
-        if not slope:
+        slope = residual @ direction
+        if slope == 0:
             break
-        # Where the function is flat or concave, the step still goes downhill, and not without bound.
-        distance = -slope / max(abs(curvature), abs(slope) / reach)
-        step, gain = step + distance * unit, gain - distance * slope / 2
-        if not curvature:
+
+        # Where the function is flat or concave, still go downhill, but by no more than max_distance.
+        distance = -slope / max(abs(curvature), abs(slope) / max_distance)
+        step = step + distance * direction
+        gain -= distance * slope / 2
+        if curvature == 0:
             break
-        units[done], duals[done], curvatures[done] = unit, product / curvature, curvature
-        residual = residual - slope * duals[done]
+        directions[count] = direction
+        curvatures[count] = curvature
+        duals[count] = product / curvature
+        residual = residual - slope * duals[count]
     return step, gain

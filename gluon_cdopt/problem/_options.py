@@ -19,19 +19,23 @@ DEFAULTS: dict[str, dict[str, float]] = {
     "trust-exact": {"gtol": 1e-7},
 }
 USES_HESSIAN_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
-# These hold several square matrices, of 200 MB each at this size, and take cubic time for an iteration.
-USES_WHOLE_HESSIAN, MAX_SIZE_FOR_WHOLE_HESSIAN = ("bfgs", "trust-exact"), 5000
-# Arguments of scipy.optimize.minimize that would pass for unknown options, and be ignored.
+USES_WHOLE_HESSIAN = ("bfgs", "trust-exact")
+# Those methods hold several square matrices, of 200 MB each at this size, and an iteration takes cubic time.
+MAX_SIZE_FOR_WHOLE_HESSIAN = 5000
+# Arguments of scipy.optimize.minimize that `solve` refuses, each with what to do instead. Passed on as
+# options, they would be ignored.
 REFUSED = {
     "bounds": "choose a set that has them, such as Simplex or SpectralBall, or subclass Manifold",
     "constraints": "subclass Manifold, and write them as its C",
     "jac": "give the gradient to Problem, as grad",
     "args": "bind them to the objective with functools.partial",
-    **dict.fromkeys(["hess", "hessp"], "Hessian products are differences of gradients"),
+    "hess": "Hessian products are differences of gradients",
+    "hessp": "Hessian products are differences of gradients",
 }
 
 
 def checked_method(method: Any, size: int) -> str:
+    """The name of `method` in lower case, if it can solve a problem of `size` unknowns."""
     name = str(method).lower()
     if name not in DEFAULTS:
         raise ValueError(f"method must be one of {', '.join(DEFAULTS)}; got {method!r}")
@@ -43,8 +47,8 @@ def checked_method(method: Any, size: int) -> str:
     return name
 
 
-def given_options(method: str, tol: Any, options: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user set, in any of the three ways. As in SciPy, an option goes before `tol`."""
+def checked_options(method: str, tol: Any, options: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the user set, by `options`, by keyword or by `tol`. As in SciPy, `tol` yields."""
     if not (options is None or isinstance(options, Mapping)):
         raise TypeError(f"options must be a dict, such as {{'maxiter': 100}}; got {options!r}")
     given: dict[str, Any] = {}

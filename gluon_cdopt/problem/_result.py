@@ -13,7 +13,7 @@ from ._function import FlatFunction, length
 
 
 class Ending(enum.Enum):
-    """Why a solve ended: its status and its message."""
+    """Why a solve ended. Each value is the result's `status` and `message`."""
 
     STATIONARY = 0, "Converged: Newton's step has nothing left to gain."
     BUDGET = 1, "Ran out of iterations or evaluations. Raise maxiter or maxfun."
@@ -23,8 +23,16 @@ class Ending(enum.Enum):
     STRAYED = -1, "The solver left the manifold: beta={:.3g} is too small, or the objective is unbounded."
 
 
+# After one of these, no further run or start is tried.
+FINAL_ENDINGS = (Ending.BUDGET, Ending.CALLBACK, Ending.UNBOUNDED)
+
+
 class Candidate(NamedTuple):
-    """A feasible point. `slope` is zero if it is stationary, and is relative to `scale`."""
+    """A feasible point that may be the answer, with the objective's value and gradient there.
+
+    `scale` is the typical norm of the gradient around it. `slope` is the norm of the projected gradient
+    divided by `scale`, and is zero at a stationary point.
+    """
 
     x: np.ndarray
     value: float
@@ -35,19 +43,20 @@ class Candidate(NamedTuple):
     @classmethod
     def at(cls, function: FlatFunction, x: np.ndarray, largest_scale: float = math.inf) -> Candidate:
         value, gradient = function.evaluate(x)
-        scale = min(largest_scale, function.steepness(x))
+        scale = min(largest_scale, function.gradient_scale(x))
         return cls(x, value, gradient, scale, function.slope(x, gradient, scale))
 
 
 def report(
     function: FlatFunction, best: Candidate, ending: Ending, beta: float, history: list[float]
 ) -> OptimizeResult:
+    """What `Problem.solve` returns."""
     status, message = ending.value
     return OptimizeResult(
         x=function.shaped(best.x),
         fun=best.value,
         jac=function.shaped(best.gradient),
-        feasibility=length(function.each("C", best.x)),
+        feasibility=length(function.C(best.x)),
         stationarity=best.slope,
         beta=beta,
         success=ending is Ending.STATIONARY,
