@@ -1,7 +1,11 @@
 """Layouts: how a layer's weight is seen as a manifold's variable.
 
-A transfer is a function ``f(weight_shape) -> (weight_to_var, var_to_weight, var_shape)``. Pass one
-as ``weight_var_transfer``. Your own may use ``.reshape(shape)`` and ``.transpose(axes)`` with tuples.
+A manifold such as `Stiefel` constrains a matrix, while a convolution's weight has four axes. A layout
+rearranges the weight's entries into that matrix, and back.
+
+A *transfer* is a function that gives the layout for a weight of a given shape:
+``transfer(weight_shape) -> (weight_to_var, var_to_weight, var_shape)``. Pass one as ``weight_var_transfer``.
+In your own, use ``.reshape(shape)`` and ``.transpose(axes)`` with tuples, which symbols support too.
 """
 
 from __future__ import annotations
@@ -25,10 +29,22 @@ Transfer = Callable[[Shape], Any]
 
 @dataclass(frozen=True)
 class Rearrangement:
-    """Reshape to `split`, permute by `axes`, reshape to `matrix_shape`, and transpose if asked.
+    """The layout that a built-in transfer returns. It unpacks as ``weight_to_var, var_to_weight, var_shape``.
 
-    It unpacks as the triple that a transfer returns. `orientable` lets a constraint set `transposed`
-    to suit its manifold.
+    Unlike a pair of functions, it can be inspected, compared and pickled. Layers and the trainer read it
+    to learn when the variable is just the weight reshaped, which allows their short cuts.
+
+    Attributes
+    ----------
+    weight_shape : tuple of int
+    matrix_shape : tuple of int
+        The variable's shape, before any transposition.
+    split, axes : tuple of int
+        If given, the weight is first reshaped to `split`, and its axes are permuted by `axes`.
+    transposed : bool
+        Whether the variable is the transpose of the matrix.
+    orientable : bool
+        Whether a constraint may set `transposed`, for a manifold that needs a tall variable.
     """
 
     weight_shape: Shape
@@ -45,18 +61,22 @@ class Rearrangement:
     def weight_to_var(self, weight: Tensor) -> Tensor:
         if self.axes:
             weight = weight.reshape(self.split).transpose(self.axes)
-        matrix = weight if self._is_identity else weight.reshape(self.matrix_shape)
-        return matrix.transpose((1, 0)) if self.transposed else matrix
+        if not self._is_identity:
+            weight = weight.reshape(self.matrix_shape)
+        return weight.transpose((1, 0)) if self.transposed else weight
 
     def var_to_weight(self, variable: Tensor) -> Tensor:
-        matrix = variable.transpose((1, 0)) if self.transposed else variable
+        if self.transposed:
+            variable = variable.transpose((1, 0))
         if self.axes:
-            permuted = matrix.reshape(tuple(self.split[axis] for axis in self.axes))
-            matrix = permuted.transpose(tuple(np.argsort(self.axes).tolist()))
-        return matrix if self._is_identity else matrix.reshape(self.weight_shape)
+            permuted_shape = tuple(self.split[axis] for axis in self.axes)
+            inverse_axes = tuple(np.argsort(self.axes).tolist())
+            variable = variable.reshape(permuted_shape).transpose(inverse_axes)
+        return variable if self._is_identity else variable.reshape(self.weight_shape)
 
     @property
     def _is_identity(self) -> bool:
+        """Whether the weight already is the matrix, so that no operator is needed."""
         return not self.axes and self.matrix_shape == self.weight_shape
 
     def __len__(self) -> int:
@@ -67,11 +87,12 @@ class Rearrangement:
 
 
 class CustomLayout:
-    """The triple from a user's transfer, verified to be a pair of inverses."""
+    """The layout that a user's transfer returned as `triple`. Its two functions must undo each other."""
 
     def __init__(self, transfer: Transfer, weight_shape: Shape, triple: Any) -> None:
         self._source = (transfer, weight_shape)
-        if not (isinstance(triple, (tuple, list)) and len(triple) == 3 and all(map(callable, triple[:2]))):
+        is_triple = isinstance(triple, (tuple, list)) and len(triple) == 3
+        if not (is_triple and callable(triple[0]) and callable(triple[1])):
             raise TypeError(
                 f"weight_var_transfer must return (weight_to_var, var_to_weight, var_shape), got {triple!r}"
             )
@@ -81,6 +102,7 @@ class CustomLayout:
             self._verify(weight_shape)
 
     def _verify(self, weight_shape: Shape) -> None:
+        """Send a random weight to the variable and back."""
         subject = f"weight_var_transfer, for a weight of shape {weight_shape},"
         if math.prod(self.var_shape) != math.prod(weight_shape):
             raise ValueError(f"{subject} gives var_shape {self.var_shape}, which has another size")
@@ -96,13 +118,15 @@ class CustomLayout:
             raise ValueError(f"{subject} is not invertible: var_to_weight must undo weight_to_var")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return build_layout, self._source  # The triple is usually lambdas, which do not pickle.
+        # The two functions are usually lambdas, which do not pickle. So call the transfer again on loading.
+        return build_layout, self._source
 
 
 Layout = Union[Rearrangement, CustomLayout]
 
 
 def build_layout(transfer: Transfer, weight_shape: Shape) -> Layout:
+    """Call `transfer`, and check its result unless that is a built-in layout for this shape."""
     result = transfer(weight_shape)
     if isinstance(result, Rearrangement) and result.weight_shape == weight_shape:
         return result
@@ -111,18 +135,26 @@ def build_layout(transfer: Transfer, weight_shape: Shape) -> Layout:
 
 def per_transposed_filter(weight_shape: Shape, groups: int) -> Rearrangement:
     """One row per output channel of a transposed convolution's ``(in, out / groups, *kernel)`` weight."""
-    inputs, outputs, taps = weight_shape[0] // groups, weight_shape[1], math.prod(weight_shape[2:])
-    split = (groups, inputs, outputs, taps)
+    inputs_per_group = weight_shape[0] // groups
+    outputs_per_group = weight_shape[1]
+    kernel_entries = math.prod(weight_shape[2:])
     return Rearrangement(
-        weight_shape, (groups * outputs, inputs * taps), split, (0, 2, 1, 3), orientable=True
+        weight_shape,
+        matrix_shape=(groups * outputs_per_group, inputs_per_group * kernel_entries),
+        split=(groups, inputs_per_group, outputs_per_group, kernel_entries),
+        axes=(0, 2, 1, 3),
+        orientable=True,
     )
 
 
 def per_output(weight_shape: Any, axis: int = 0) -> Rearrangement:
     """One row per output unit, filter or token: the default outside `ManifoldBilinear`.
 
-    A layer hands a manifold that needs a tall variable the transpose, if this matrix has at least
-    as many columns as rows. A vector is a single row.
+    Each output's weights are flattened into its row, and a vector is a single row. If the manifold needs
+    a tall variable, as `Stiefel` does, a layer transposes this matrix unless it has more rows than columns.
+
+    On a bilinear layer, row `k` is ``weight[k]`` flattened. To constrain each ``weight[k]`` as a matrix,
+    use `identity`.
 
     Parameters
     ----------
@@ -141,20 +173,20 @@ def per_output(weight_shape: Any, axis: int = 0) -> Rearrangement:
     (6, 25)
     """
     shape = _checks.shape("weight_shape", weight_shape)
-    axis = range(len(shape))[axis]
+    axis = range(len(shape))[axis]  # Counts a negative axis from the end, and refuses one out of range.
     outputs = shape[axis] if len(shape) > 1 else 1
     matrix = (outputs, math.prod(shape) // outputs)
     if axis == 0:
         return Rearrangement(shape, matrix, orientable=True)
     split = (math.prod(shape[:axis]), outputs, math.prod(shape[axis + 1 :]))
-    return Rearrangement(shape, matrix, split, (1, 0, 2), orientable=True)
+    return Rearrangement(shape, matrix, split=split, axes=(1, 0, 2), orientable=True)
 
 
 def per_input(weight_shape: Any) -> Rearrangement:
     """One row per input unit or channel of a dense or convolutional weight, whose second axis counts them.
 
-    With `Oblique` it gives a sparse autoencoder's decoder columns of length one. It is ``per_output`` with
-    ``axis=1``, and is turned for a manifold that needs a tall variable in the same way.
+    With `Oblique`, it gives a sparse autoencoder's decoder columns of norm one. It is `per_output` with
+    ``axis=1``, and is transposed in the same way for a manifold that needs a tall variable.
 
     Parameters
     ----------
@@ -180,8 +212,8 @@ def row_major(weight_shape: Any) -> Rearrangement:
     """CDOpt's layout for a bilinear weight, and the default of `ManifoldBilinear`.
 
     An ``(out, in1, in2)`` weight is reshaped to ``(in1 * in2, out)``, then transposed if that is
-    wide. This is a plain reshape, so its columns are *not* the outputs' matrices; `per_output`
-    gives those.
+    wide. This is a plain reshape, so a column does *not* hold one output's weights. `per_output` makes
+    each ``weight[k]`` one flat vector of the variable, and `identity` constrains each as a matrix.
 
     Parameters
     ----------
@@ -197,12 +229,16 @@ def row_major(weight_shape: Any) -> Rearrangement:
     ((600, 40), (40, 6))
     """
     shape = _checks.shape("weight_shape", weight_shape)
-    rows, columns = math.prod(shape[1:]), shape[0]
+    rows = math.prod(shape[1:])
+    columns = shape[0]
     return Rearrangement(shape, (rows, columns), transposed=rows < columns)
 
 
 def identity(weight_shape: Any) -> Rearrangement:
-    """The weight as it is; a matrix manifold then takes the leading axes as a batch.
+    """The weight as it is. A manifold of matrices then constrains each matrix of the last two axes.
+
+    On a bilinear layer that is each ``weight[k]``. Nothing is transposed, so `Stiefel` needs
+    ``in1_features >= in2_features`` there.
 
     Parameters
     ----------
