@@ -1,20 +1,34 @@
-"""A traced graph with its constants folded, and how each of its shapes follows the inputs' free axes."""
+"""A traced symbol as a list of operators, with the shape and dtype of every value."""
 
 from __future__ import annotations
 
-import itertools
+import ast
 import json
 from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
-from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-# The length of an axis in each of `Graph.batches`.
+from .._arrays import from_numpy
+from ._shapes import Prober
+
+# An array for each input, by name.
+Batch = dict[str, np.ndarray]
+# The length of one axis in each of `Graph.probes`, the example's first.
 Lengths = tuple[int, ...]
-# Their shape may be left for the rest of the graph to fix, so they cannot be computed alone.
+# Operators that fill an array with one number. They may leave a length for the rest of the graph to decide,
+# as a recurrent layer's initial state does with the batch size, so they cannot be computed on their own.
 FILLS = {"_zeros": 0, "_npi_zeros": 0, "_ones": 1, "_npi_ones": 1}
+
+
+def numbered(name: str, count: int) -> list[str]:
+    """Gluon's names for inputs: ``data`` if there is one, otherwise ``data0``, ``data1``, ..."""
+    return [name] if count == 1 else [f"{name}{index}" for index in range(count)]
+
+
+def varies(lengths: Lengths) -> bool:
+    return len(set(lengths)) > 1
 
 
 class Value(NamedTuple):
@@ -23,98 +37,127 @@ class Value(NamedTuple):
     name: str
     axes: tuple[Lengths, ...]
     dtype: np.dtype
+    # The names of the network's inputs from which it is computed.
+    sources: frozenset[str]
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    def fixed_length(self, axis: int) -> int:
+        """The length of `axis`, for a conversion that cannot follow a length that varies."""
+        if varies(self.axes[axis]):
+            raise NotImplementedError(f"the length of its axis {axis} must not vary with the input's")
+        return self.axes[axis][0]
 
 
 class Node(NamedTuple):
-    """An operator, under its names in MXNet."""
+    """One use of an MXNet operator."""
 
     op: str
     name: str
+    # MXNet keeps every option as text, and leaves out those that were not given.
     attrs: dict[str, str]
     inputs: list[Value]
     outputs: list[Value]
 
+    def option(self, name: str, default: Any = None) -> Any:
+        """An option as a Python value. `default` serves if it is absent or None."""
+        text = self.attrs.get(name, "None")
+        if text == "None":
+            return default
+        if text in ("true", "false"):
+            return text == "true"
+        if text in ("inf", "-inf", "nan"):
+            return float(text)
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, ValueError):  # It is a word, such as "relu".
+            return text
 
-def numbered(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}{index}" for index in range(count)]
-
-
-def is_free(lengths: Lengths) -> bool:
-    return len(set(lengths)) > 1
+    def axis(self, default: int | None = None, name: str = "axis") -> int:
+        """An option that names an axis of the first input, counted from the front."""
+        return self.option(name, default) % self.inputs[0].rank
 
 
 class Graph:
-    """The `nodes` that lead from `inputs` and `constants` to `outputs`.
+    """The operators that lead from a network's inputs to its outputs.
 
-    `batches` holds the example, and then one batch for each free axis, in which that axis is longer.
+    Attributes
+    ----------
+    inputs, outputs : list of Value
+    nodes : list of Node
+        In the order of computing. What depends on the weights alone is left out, and is in `constants`.
+    constants : dict
+        The arrays that the nodes read, by name.
+    weights : dict
+        The network's own weights, from which the constants were computed.
+    probes : list of Probe
+        The shapes of the inputs for which `Value.axes` gives the lengths.
     """
 
-    def __init__(self, symbol: Symbol, params: dict[str, NDArray], examples: list[np.ndarray]) -> None:
-        self._internals, self._params = symbol.get_internals(), params
-        example = dict(zip(numbered("data", len(examples)), examples))
-        self.batches = [example, *self._longer_batches(example)]
-        description = json.loads(self._internals.tojson())
-        nodes, heads = description["nodes"], [tuple(head[:2]) for head in description["heads"]]
-        dtypes = self._internals.infer_type(**self._known(example, "dtype"))[1]
-        shapes = [self._shapes(self._known(batch, "shape")) for batch in self.batches]
-        if not (dtypes and all(shapes)):
-            raise ValueError("cannot export a network whose shapes depend on the values of its inputs")
-        values, produced = {}, [[] for _ in nodes]  # type: ignore[var-annotated]
-        for (index, output), dtype, *shape in zip(heads, dtypes, *shapes):
-            name = nodes[index]["name"]
-            unique = name if nodes[index]["op"] == "null" else f"{name}:{index}:{output}"
-            values[index, output] = Value(unique, tuple(zip(*shape)), np.dtype(dtype))
-            produced[index].append(values[index, output])
-
+    def __init__(self, symbol: Symbol, weights: dict[str, np.ndarray], example: Batch) -> None:
+        self.symbol = symbol
+        self.weights = weights
+        internals = symbol.get_internals()
+        self.probes = Prober(internals, _shapes_of(weights), _shapes_of(example)).probes()
         self.inputs = [
-            Value(name, tuple(zip(*(batch[name].shape for batch in self.batches))), array.dtype)
-            for name, array in example.items()
+            Value(
+                name, tuple(zip(*(probe.inputs[name] for probe in self.probes))), x.dtype, frozenset([name])
+            )
+            for name, x in example.items()
         ]
-        self.outputs = [values[tuple(head[:2])] for head in json.loads(symbol.tojson())["heads"]]
-        self.nodes, varying = [], set(example)
-        for node, outputs in zip(nodes, produced):
-            inputs = [values[tuple(entry[:2])] for entry in node["inputs"]]
-            if node["op"] in FILLS or any(value.name in varying for value in inputs):
-                self.nodes.append(Node(node["op"], node["name"], node.get("attrs", {}), inputs, outputs))
-                varying.update(value.name for value in outputs)
-        read = {value.name for value in itertools.chain(self.outputs, *(node.inputs for node in self.nodes))}
-        places = {values[head].name: place for place, head in enumerate(heads)}
-        self.constants = {name: self._computed(places[name]) for name in sorted(read - varying)}
+        values, every_node = self._read(internals, example)
+        self.outputs = [values[index, output] for index, output, *_ in json.loads(symbol.tojson())["heads"]]
 
-    def _computed(self, place: int) -> np.ndarray:
-        symbol = self._internals[place]
-        if symbol.name in self._params:
-            return self._params[symbol.name].asnumpy()
-        arrays = [self._params[name] for name in symbol.list_inputs()]
-        return (mx.nd.CachedOp(symbol)(*arrays) if arrays else symbol.eval(mx.cpu())[0]).asnumpy()
+        self.nodes = []
+        computed_in_file = set(example)
+        for node in every_node:
+            if node.op in FILLS or any(x.name in computed_in_file for x in node.inputs):
+                self.nodes.append(node)
+                computed_in_file.update(y.name for y in node.outputs)
 
-    def _known(self, batch: dict[str, np.ndarray], attribute: str) -> dict[str, Any]:
-        arrays = {**self._params, **batch}
-        return {name: getattr(arrays[name], attribute) for name in self._internals.list_arguments()}
+        needed = {x.name for node in self.nodes for x in node.inputs} | {y.name for y in self.outputs}
+        self.constants = {}
+        for position, value in enumerate(values.values()):
+            if value.name in weights and value.name in needed:
+                self.constants[value.name] = weights[value.name]
+            elif value.name in needed and value.name not in computed_in_file:
+                (self.constants[value.name],) = evaluate(internals[position], weights)
 
-    def _shapes(self, known: dict[str, tuple[int, ...]]) -> Any:
-        try:
-            arguments, outputs, _ = self._internals.infer_shape_partial(**known)
-        except mx.MXNetError:
-            return None
-        # Some operators overrule the shape of a weight, where others refuse.
-        return outputs if arguments == list(known.values()) else None
+    def _read(self, internals: Symbol, example: Batch) -> tuple[dict[tuple[int, int], Value], list[Node]]:
+        """Every value, by the numbers of its node and output in MXNet's JSON, and every node."""
+        arrays = {**self.weights, **example}
+        dtypes = internals.infer_type(**{name: arrays[name].dtype for name in internals.list_arguments()})[1]
+        description = json.loads(internals.tojson())
+        values: dict[tuple[int, int], Value] = {}
+        nodes: dict[int, Node] = {}
+        for position, (index, output, *_) in enumerate(description["heads"]):
+            entry = description["nodes"][index]
+            inputs = [values[source, number] for source, number, *_ in entry["inputs"]]
+            axes = tuple(zip(*(probe.values[position] for probe in self.probes)))
+            dtype = np.dtype(dtypes[position])
+            if entry["op"] == "null":  # An input or a weight.
+                sources = frozenset(example.keys() & {entry["name"]})
+                values[index, output] = Value(entry["name"], axes, dtype, sources)
+                continue
+            sources = frozenset(name for x in inputs for name in x.sources)
+            # A block that is called twice gives two nodes the same name.
+            values[index, output] = Value(f"{entry['name']}:{index}:{output}", axes, dtype, sources)
+            if index not in nodes:
+                nodes[index] = Node(entry["op"], entry["name"], entry.get("attrs", {}), inputs, [])
+            nodes[index].outputs.append(values[index, output])
+        return values, list(nodes.values())
 
-    def _longer_batches(self, example: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """Lengthen each leading axis that the graph lets grow, with the fewest axes of other inputs."""
-        leading = [(name, axis) for name, array in example.items() for axis in range(min(array.ndim, 2))]
-        batches, random = [], np.random.RandomState(0)
-        while leading:
-            name, axis = first = leading.pop(0)
-            length = example[name].shape[axis]
-            peers = [
-                (other, k) for other, k in leading if other != name and example[other].shape[k] == length
-            ]
-            rows = random.randint(length, size=3 * length)
-            for others in (group for n in range(len(example)) for group in itertools.combinations(peers, n)):
-                batch = {**example, **{key: example[key].take(rows, k) for key, k in (first, *others)}}
-                if self._shapes(self._known(batch, "shape")):
-                    batches.append(batch)
-                    leading = [entry for entry in leading if entry not in others]
-                    break
-        return batches
+
+def evaluate(symbol: Symbol, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The outputs of `symbol`, whose variables take their values from `arrays`."""
+    inputs = [from_numpy(arrays[name], ctx=mx.cpu()) for name in symbol.list_inputs()]
+    outputs = mx.nd.CachedOp(symbol)(*inputs) if inputs else symbol.eval(mx.cpu())
+    if not isinstance(outputs, list):
+        outputs = [outputs]
+    return [output.asnumpy() for output in outputs]
+
+
+def _shapes_of(arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}

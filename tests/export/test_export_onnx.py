@@ -6,6 +6,7 @@ import gluon_cdopt as gc
 from gluon_cdopt import lipschitz
 from gluon_cdopt.export import _operators
 from gluon_cdopt.manifolds import Sphere, Stiefel
+from tests.export.support import assert_exports
 from tests.nn.cases import CASES, Parent, over
 from tests.support import array, assert_close, assert_same_weights, normal, ready, sequential, snapshot
 
@@ -15,32 +16,6 @@ import onnx
 import onnxruntime
 import pytest
 from mxnet.gluon import nn, rnn
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "net.onnx"
-
-
-def flat(value):
-    return [x for item in value for x in flat(item)] if isinstance(value, (list, tuple)) else [value]
-
-
-def assert_exports(net, make_inputs, path, example=3):
-    net.initialize()
-    net(*make_inputs(example))
-    for param in net.collect_params(".*(bias|beta|mean)").values():
-        param.set_data(normal(*param.shape, dtype=param.dtype) / 4)
-    gc.export_onnx(net, path, *make_inputs(example))
-    session = onnxruntime.InferenceSession(path)
-    for size in 1, 7:
-        inputs = make_inputs(size)
-        outputs = session.run(None, {a.name: x.asnumpy() for a, x in zip(session.get_inputs(), flat(inputs))})
-        expected = flat(net(*inputs))
-        assert len(outputs) == len(expected)
-        for pair in zip(outputs, expected):
-            assert_close(*pair, 2e-5)
-    return session
 
 
 @over(CASES)
@@ -86,8 +61,8 @@ def test_stock_layers_beside_ours_in_a_plain_sequential(example, mode, path):
     session = assert_exports(net, lambda n: [array(np.random.randint(9, size=(n, n + 1)))], path, example)
     assert [(x.name, x.shape) for x in session.get_inputs()] == [("data", ["data_axis0", "data_axis1"])]
     assert [(y.name, y.shape) for y in session.get_outputs()] == [("output", ["data_axis0", "data_axis1", 3])]
-    assert [entry.version for entry in onnx.load(path).opset_import] == [13]
-    onnx.checker.check_model(path, full_check=True)
+    assert [entry.version for entry in onnx.load(str(path)).opset_import] == [13]
+    onnx.checker.check_model(str(path), full_check=True)
 
 
 def test_a_convolutional_network_keeps_its_other_axes_fixed(mode, path):
@@ -148,7 +123,7 @@ def test_inputs_from_numpy_or_lists_take_the_dtype_of_the_network(given, dtype, 
     layer = ready(gc.ManifoldDense(2, in_units=3, dtype=dtype, manifold_class=Stiefel), ctx=mx.cpu(1))
     before, x = snapshot(layer), np.random.standard_normal((4, 3))
     gc.export_onnx(layer, str(path), given(x))
-    (y,) = onnxruntime.InferenceSession(path).run(None, {"data": x.astype(dtype)})
+    (y,) = onnxruntime.InferenceSession(str(path)).run(None, {"data": x.astype(dtype)})
     assert_close(y, x @ before["weight"].T)
     assert_same_weights(snapshot(layer), before)
 
@@ -156,6 +131,10 @@ def test_inputs_from_numpy_or_lists_take_the_dtype_of_the_network(given, dtype, 
 class Imperative(nn.Block):
     def forward(self, x):
         return x.reshape((x.shape[0], -1))
+
+
+def eigenvalues(F, x):
+    return F.linalg.syevd(F.linalg.syrk(x))[1]
 
 
 def in_float64(layer):
@@ -167,8 +146,9 @@ def in_float64(layer):
     ("make", "error", "message"),
     [
         (lambda: nn.HybridLambda("gammaln"), ValueError, "operator gammaln of HybridLambda at '1'"),
-        (lambda: nn.BatchNorm(axis=2, in_channels=4), ValueError, "BatchNorm of BatchNorm at '1'.*axis"),
-        (lambda: nn.HybridLambda(lambda F, x: x + F.random.uniform_like(x)), ValueError, "differs by"),
+        (lambda: nn.HybridLambda(lambda F, x: x + F.random.uniform_like(x)), ValueError, "_random_uniform"),
+        (lambda: nn.HybridLambda(lambda F, x: x + 1 if F is mx.nd else x + 2), ValueError, "differs by 1 "),
+        (lambda: nn.HybridLambda(eigenvalues), ValueError, "HybridLambda at '1'.*no eigendecomposition"),
         (lambda: nn.HybridLambda(lambda F, x: F.log(-1 - x * x)), ValueError, "holds NaN"),
         (lambda: nn.Dense(2), ValueError, "run one batch"),
         (lambda: in_float64(nn.Conv1D(2, 2, in_channels=3)), ValueError, "only in float32"),
@@ -186,15 +166,16 @@ def test_a_refusal_says_why_and_keeps_the_old_file(make, error, message, path):
 
 
 def test_a_file_that_is_right_only_for_the_example_is_refused(path, monkeypatch):
-    def first_rows(builder, node):
-        return builder.add("Gather", node.inputs[0].name, builder.constant([0, 1]))
+    def first_rows(builder, node, x):
+        return builder.add("Slice", x, [0], [2])
 
     monkeypatch.setitem(_operators.CONVERTERS, "Dropout", first_rows)
-    with pytest.raises(ValueError, match=r"inputs of shape \(6, 3\), output 0 has shape \(2, 3\)"):
+    with pytest.raises(ValueError, match=r"inputs of shape \(3, 3\), output 0 has shape \(2, 3\)"):
         gc.export_onnx(nn.Dropout(0.5), path, normal(2, 3))
 
 
 def test_without_the_extra_the_error_says_what_to_install(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(sys.modules, "gluon_cdopt.export._check", raising=False)
     with pytest.raises(ImportError, match=r"pip install .*\[onnx\]"):
         gc.export_onnx(gc.CenteredLayer(), path, normal(2, 3))

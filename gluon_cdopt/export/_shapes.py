@@ -1,0 +1,154 @@
+"""Finding the *free* axes of a network's inputs: those whose length may differ from the example's.
+
+MXNet has no symbolic lengths. So we *probe*: we change the length of an axis, and ask MXNet to infer every
+shape in the graph. That computes nothing, so a probe may be far larger than memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mxnet as mx
+from mxnet.symbol import Symbol
+
+from .._checks import Shape
+
+# An input's name, and the number of one of its axes.
+Axis = tuple[str, int]
+# How many of each input's first axes may be free: the batch, and a sequence's length.
+LEADING_AXES = 2
+# With many inputs there are too many sets of axes to try them all.
+MAX_COMPANION_SETS = 64
+
+
+class Probe(NamedTuple):
+    """Shapes of the inputs that the graph accepts, and the shapes of all its values that follow."""
+
+    inputs: dict[str, Shape]
+    values: list[Shape]
+    # Whether the finished file is also run at these shapes.
+    is_run: bool = False
+
+
+class Prober:
+    """Probes `internals`, a symbol that has every value of a graph as an output."""
+
+    def __init__(self, internals: Symbol, weights: dict[str, Shape], example: dict[str, Shape]) -> None:
+        self._internals = internals
+        self._arguments = internals.list_arguments()
+        self._pairs_of_equal_size = _pairs_of_equal_size(internals)
+        self._weights = weights
+        self._example = example
+        values = self._infer(example)
+        if values is None or None in values:
+            raise ValueError("cannot export a network whose shapes depend on the values of its inputs")
+        self._example_values = values
+
+    def probes(self) -> list[Probe]:
+        """The example's shapes, and then several other lengths of each free axis."""
+        probes = [Probe(self._example, self._example_values, is_run=True)]
+        leading = [(name, axis) for name, shape in self._example.items() for axis in range(len(shape))]
+        leading = [(name, axis) for name, axis in leading if axis < LEADING_AXES]
+        free: set[Axis] = set()
+        for first in leading:
+            if first in free:
+                continue
+            for companions in self._possible_companions(first, leading):
+                found = self._vary([first, *companions])
+                if found:
+                    probes += found
+                    free.update(companions)
+                    break
+        return probes
+
+    def _length(self, axis: Axis) -> int:
+        name, number = axis
+        return self._example[name][number]
+
+    def _possible_companions(self, first: Axis, leading: list[Axis]) -> Iterator[tuple[Axis, ...]]:
+        """Sets of other inputs' axes that may have to change with `first`, as a mask's batch does."""
+        by_input: dict[str, list[Axis]] = {}
+        for axis in leading:
+            name = axis[0]
+            if name != first[0] and self._length(axis) == self._length(first):
+                by_input.setdefault(name, []).append(axis)
+        smallest_first = (
+            axes
+            for count in range(len(by_input))
+            for inputs in itertools.combinations(by_input.values(), count)
+            for axes in itertools.product(*inputs)
+        )
+        yield from itertools.islice(smallest_first, MAX_COMPANION_SETS)
+        one_of_every_input = itertools.product(*by_input.values())
+        yield from itertools.islice(one_of_every_input, MAX_COMPANION_SETS)
+
+    def _vary(self, axes: list[Axis]) -> list[Probe]:
+        """The probes that the graph accepts when all of `axes` take another length together."""
+        length = self._length(axes[0])
+        # Divisors and multiples serve a network that cuts the axis into blocks.
+        divisors = [n for n in range(1, length) if length % n == 0]
+        shorter = sorted({*range(1, 9), *divisors, length - 1} & set(range(1, length)))
+        longer = self._first_accepted(axes, [length + 1, length + 2, 2 * length, 3 * length])
+        # A length of 1 fits almost anywhere, by broadcasting, so it does not show that the axis is free.
+        nearest_shorter = self._first_accepted(axes, [n for n in reversed(shorter) if n > 1])
+        if longer is None and nearest_shorter is None:
+            return []
+        shortest = self._first_accepted(axes, shorter)
+        # Only a long probe shows that x[:, :512] is not always as long as x.
+        longest = self._first_accepted(axes, [length * factor for factor in (4096, 512, 64, 8, 4, 2)])
+        run = [shortest, longer or nearest_shorter]
+        only_inferred = [nearest_shorter, longest]
+        probes = [probe._replace(is_run=True) for probe in run if probe is not None]
+        return probes + [probe for probe in only_inferred if probe is not None and probe not in run]
+
+    def _first_accepted(self, axes: list[Axis], lengths: list[int]) -> Probe | None:
+        for length in lengths:
+            inputs = {
+                name: tuple(length if (name, axis) in axes else old for axis, old in enumerate(shape))
+                for name, shape in self._example.items()
+            }
+            values = self._infer(inputs)
+            if values is None or not all(map(_is_like, values, self._example_values)):
+                continue
+            if all(math.prod(values[a]) == math.prod(values[b]) for a, b in self._pairs_of_equal_size):
+                return Probe(inputs, values)
+        return None
+
+    def _infer(self, inputs: dict[str, Shape]) -> list[Shape] | None:
+        """The shape of every value, or None if the graph refuses these inputs."""
+        shapes = {**self._weights, **inputs}
+        given = {name: shapes[name] for name in self._arguments}
+        try:
+            arguments, values, _ = self._internals.infer_shape_partial(**given)
+        except mx.MXNetError:
+            return None
+        # Some operators overrule the shape of a weight that does not fit, where others raise.
+        return values if arguments == list(given.values()) else None
+
+
+def _pairs_of_equal_size(internals: Symbol) -> list[tuple[int, int]]:
+    """Positions of values that must have equally many entries, though MXNet's inference does not check it.
+
+    They are the input and output of a reshape, and the inputs of a stack.
+    """
+    description = json.loads(internals.tojson())
+    positions = {tuple(head[:2]): position for position, head in enumerate(description["heads"])}
+    pairs = []
+    for index, node in enumerate(description["nodes"]):
+        inputs = [positions[tuple(entry[:2])] for entry in node["inputs"]]
+        if "reshape" in node["op"].lower():
+            pairs.append((inputs[0], positions[index, 0]))
+        elif node["op"] in ("stack", "_npi_stack"):
+            pairs += zip(inputs, inputs[1:])
+    return pairs
+
+
+def _is_like(shape: Shape | None, example: Shape) -> bool:
+    """Whether `shape` has as many axes as `example`, and none of them has become empty or unknown."""
+    if shape is None or len(shape) != len(example):
+        return False
+    return all(length > 0 or length == old for length, old in zip(shape, example))
