@@ -5,16 +5,16 @@ VENVS := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_
 EXTRAS_demo = tutorials
 EXTRAS_test = tutorials,onnx,test
 EXTRAS_lint = tutorials,lint
-EXTRAS_tutorials = tutorials,onnx,notebooks
-EXTRAS_peers = tutorials,test,peers
+EXTRAS_tutorials = tutorials,onnx,notebooks,pretrained
+EXTRAS_peers = tutorials,test,peers,pretrained
 EXTRAS_lipschitz = tutorials,lipschitz-peers
-EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers
+EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers,pretrained
 # An extra cannot carry these options.
 POGO = --no-deps --ignore-requires-python pogo-torch==1.0.2
 # With SHARED=all, the checks use one environment between them.
 environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
-.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning
+.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning adapters
 
 $(VENVS)/%/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(@D)
@@ -37,7 +37,8 @@ lint: $(call environment,lint)
 # NOTEBOOK_FLAGS=--inplace saves the new outputs.
 NOTEBOOK_JOBS ?= 1
 tutorials: $(call environment,tutorials)
-	ls tutorials/*.ipynb | PYTHONSTARTUP="$(abspath tests/notebook_startup.py)" PATH="$(abspath $(<D))/bin:$$PATH" \
+	notebooks=$$($(<D)/bin/python .ci/list_notebooks.py) && echo "$$notebooks" | \
+		PYTHONSTARTUP="$(abspath tests/notebook_startup.py)" PATH="$(abspath $(<D))/bin:$$PATH" \
 		xargs -n 1 -P $(NOTEBOOK_JOBS) jupyter execute $(NOTEBOOK_FLAGS)
 
 peers: $(call environment,peers)
@@ -56,8 +57,8 @@ robustness: $(VENVS)/peers/installed
 lipschitz: $(VENVS)/lipschitz/installed
 	$(<D)/bin/python -m benchmarks.lipschitz $(BENCH_FLAGS)
 
-muon fine-tuning: $(VENVS)/demo/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.$(subst -,_,$@) $(BENCH_FLAGS)
+muon adapters: $(VENVS)/demo/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.$@ $(BENCH_FLAGS)
 
-wordnet: $(VENVS)/peers/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.wordnet $(BENCH_FLAGS)
+wordnet fine-tuning: $(VENVS)/peers/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.$(subst -,_,$@) $(BENCH_FLAGS)

@@ -1,6 +1,6 @@
 """Manifold-constrained layers and training for MXNet Gluon, by constraint dissolving."""
 
-from . import _compat, _released, geometry, lipschitz, manifolds, maps, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
+from . import _compat, _released, authoring, geometry, lipschitz, manifolds, maps, plot, transfers  # noqa: F401  (_compat must run before MXNet is imported)
 from .errors import InfeasibleWeightError, ManifoldWarning
 from .export import export_onnx
 from .manifolds import check_manifold
@@ -60,6 +60,7 @@ __all__ = [
     "MyDense",
     "Problem",
     "TensorReduction",
+    "authoring",
     "check_manifold",
     "constrain",
     "effective_weight",

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, ClassVar, Union
 
@@ -22,6 +23,10 @@ from mxnet.symbol.numpy import _Symbol as NumpySymbol
 from . import _checks
 
 Tensor = Union[NDArray, Symbol]
+# While a block is traced: the function that makes a `Constant` an input of its graph.
+constant_inputs: ContextVar[Callable[[Constant, Symbol], Symbol] | None] = ContextVar(
+    "constant_inputs", default=None
+)
 
 
 def operators(X: Tensor) -> ModuleType:
@@ -59,10 +64,25 @@ def as_kind(value: Any, numpy_kind: bool) -> Any:
 
 
 def legacy(value: Any) -> Any:
+    """A view of an array or symbol, or of each one in a list, for the operators of `mx.nd` and `mx.sym`.
+
+    Examples
+    --------
+    >>> type(legacy(mx.nd.ones(2).as_np_ndarray())).__name__
+    'NDArray'
+    """
     return as_kind(value, False)
 
 
 def in_current_mode(value: Any) -> Any:
+    """The reverse of `legacy`: after ``npx.set_np()`` a view as `mx.np`, and otherwise a legacy one.
+
+    Examples
+    --------
+    >>> mx.npx.set_np()
+    >>> type(in_current_mode(mx.nd.ones(2))).__name__
+    'ndarray'
+    """
     return as_kind(value, mx.npx.is_np_array())
 
 
@@ -95,7 +115,9 @@ def any_array(method: Callable[[Any, Tensor], Tensor], shape_attribute: str) -> 
         result = method(self, array)
         if isinstance(X, NDArray):
             return as_kind(result, is_numpy_kind(X))
-        return result.asnumpy() if isinstance(X, np.ndarray) else in_current_mode(result)
+        if isinstance(X, np.ndarray):
+            return result.asnumpy()
+        return in_current_mode(result)
 
     return wrapper
 
@@ -139,9 +161,8 @@ class Constant:
     <class 'numpy.float64'>
     """
 
-    # MXNet has no operator that holds data, so the Gluon side supplies the graph input.
-    _graph_input: ClassVar[Callable[[Constant, Symbol], Symbol]]
-    _prepare_gluon: ClassVar[Callable[[], None]]
+    # Set by `_gluon/constants.py`, since a block must be able to feed the constant to its graph.
+    _install_patches: ClassVar[Callable[[], None]]
     _live: ClassVar[weakref.WeakSet[Constant]] = weakref.WeakSet()
 
     def __init__(self, value: Any, name: str = "constant") -> None:
@@ -153,7 +174,7 @@ class Constant:
         self.name = f"{name}_{digest[:12]}"
         self._copies: dict[tuple[str, mx.Context], NDArray] = {}
         self._live.add(self)
-        Constant._prepare_gluon()
+        Constant._install_patches()
 
     @classmethod
     def _named(cls, name: str) -> Constant | None:
@@ -162,7 +183,12 @@ class Constant:
 
     def like(self, X: Tensor) -> Tensor:
         """The constant as a legacy array or symbol with the dtype and context of `X`."""
-        return self._graph_input(X) if isinstance(X, Symbol) else self._array(X.dtype, X.context)
+        if not isinstance(X, Symbol):
+            return self._array(X.dtype, X.context)
+        as_input = constant_inputs.get()
+        if as_input is None:  # The symbol is being built outside any block.
+            return mx.sym.var(self.name, shape=self.value.shape)
+        return as_input(self, X)
 
     def _array(self, dtype: Any, ctx: mx.Context) -> NDArray:
         key = (np.dtype(dtype).name, ctx)
@@ -176,4 +202,4 @@ class Constant:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._live.add(self)
-        Constant._prepare_gluon()
+        Constant._install_patches()

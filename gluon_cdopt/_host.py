@@ -18,23 +18,25 @@ def is_on_host(array: NDArray) -> bool:
 
 
 class View:
-    """One dense array's values in NumPy. Keeping the view spares asking MXNet for all but the address."""
+    """One dense array's values in NumPy. A view reuses its NumPy array while the address is the same."""
 
     def __init__(self, array: NDArray) -> None:
-        self.array, self.is_on_host = array, is_on_host(array)
-        self._source, self._address = array, ctypes.c_void_p()
+        self.array = array
+        self.is_on_host = is_on_host(array)
+        self._source = array  # Of an array on a GPU, this becomes a copy on the host.
+        self._address = ctypes.c_void_p()
         self._values: tuple[int | None, np.ndarray] | None = None
 
-    def read(self, is_shared: bool = True) -> np.ndarray:
+    def read(self, may_have_readers: bool = True) -> np.ndarray:
         """Wait for the values. They are valid until the next operator that uses the array.
 
-        Afterwards it is not in MKLDNN's layout, in which some take no write. Pass ``is_shared=False``
-        if no operator has been asked to read it since it was written, which spares a wait.
+        This also takes the array out of any layout of MKLDNN's. Pass ``may_have_readers=False`` if no
+        operator has been asked to read it since it was written, which spares a wait.
         """
         if not self.is_on_host:
             self._source = self.array.copyto(mx.cpu())
         source = self._source
-        if is_shared:  # A queued reader must not see a write, and may itself ask for MKLDNN's layout.
+        if may_have_readers:  # A queued reader must not see a write, and may itself ask for MKLDNN's layout.
             check_call(_LIB.MXNDArrayWaitToWrite(source.handle))
         source.wait_to_read()
         check_call(_LIB.MXNDArrayGetData(source.handle, ctypes.byref(self._address)))  # Undoes that layout.
@@ -52,12 +54,12 @@ class View:
 
     def sum_of_squares(self) -> float:
         """In float32 or wider. From a GPU, only the sum is fetched."""
+        flat = self.read(may_have_readers=False).ravel() if self.is_on_host else self.array.reshape((-1,))
+        if flat.dtype == np.float16:
+            flat = flat.astype("float32")
         if self.is_on_host:
-            flat, library = self.read(is_shared=False).ravel(), np
-        else:
-            flat, library = self.array.reshape((-1,)), mx.nd
-        wide = flat.astype("float32") if flat.dtype == np.float16 else flat
-        return float(library.dot(wide, wide) if self.is_on_host else library.dot(wide, wide).asscalar())
+            return float(np.dot(flat, flat))
+        return float(mx.nd.dot(flat, flat).asscalar())
 
 
 def on_host(arrays: Sequence[NDArray]) -> list[np.ndarray]:
@@ -69,5 +71,5 @@ def on_host(arrays: Sequence[NDArray]) -> list[np.ndarray]:
 def editing(array: NDArray) -> Iterator[np.ndarray]:
     """The values of an array that no operator is reading. What is written to them is in it afterwards."""
     view = View(array)
-    yield view.read(is_shared=False)
+    yield view.read(may_have_readers=False)
     view.write_back()

@@ -6,9 +6,8 @@ import copy
 import dataclasses
 import inspect
 import math
-import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -21,12 +20,20 @@ from ._kernels import norm
 from .errors import InfeasibleWeightError
 from .manifolds import Euclidean, Manifold
 from .manifolds.check import require_sound_A
-from .manifolds.restoring import restored
+from .manifolds.restoring import project_if_needed
 from .transfers import Layout, Rearrangement, Transfer, build_layout, identity, per_output
 
 ManifoldClass = Callable[..., Manifold]
-# A weight counts as near its manifold if projecting moves it by no more than this share of its norm.
-NEAR = 1e-2
+
+
+class ConstraintKeywords(NamedTuple):
+    """The five keywords of `constrain` and of every constrained layer, as the user gave them."""
+
+    manifold_class: ManifoldClass = Euclidean
+    penalty_param: float = 0
+    weight_var_transfer: Transfer | None = None
+    manifold_args: Mapping[str, Any] | None = None
+    restore: bool = True
 
 
 def _on_weights(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
@@ -34,10 +41,12 @@ def _on_weights(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any],
 
 
 def _snapshot(value: Any) -> Any:
-    """An argument that its owner can no longer change while the weight's shape is still unknown."""
+    """A copy of a mutable argument. The user may change it before the weight's shape is known."""
     if isinstance(value, NDArray):
         return value.copy()
-    return copy.deepcopy(value) if isinstance(value, (np.ndarray, list, dict)) else value
+    if isinstance(value, (np.ndarray, list, dict)):
+        return copy.deepcopy(value)
+    return value
 
 
 class Constraint:
@@ -45,7 +54,8 @@ class Constraint:
 
     With `gates` above one, the weight is that many blocks stacked along its first axis, and each lies
     on the manifold by itself. `manifold` is the one that the user asked for. The work is done by
-    `working_manifold` on `layout`, which differ from it only in skipping a transposition.
+    `working_manifold`: the same one, or the same set written for the transposed matrix, where that
+    spares `layout` from transposing.
     """
 
     weight_shape: Shape = ()
@@ -73,7 +83,9 @@ class Constraint:
             raise TypeError(f"weight_var_transfer must be a function of the shape, got {transfer!r}")
         if not (manifold_args is None or isinstance(manifold_args, Mapping)):
             raise TypeError(f"manifold_args must be a dict or None, got {manifold_args!r}")
-        self.manifold_class, self.transfer, self.gates = manifold_class, transfer, gates
+        self.manifold_class = manifold_class
+        self.transfer = transfer
+        self.gates = gates
         self.manifold_args = {name: _snapshot(value) for name, value in (manifold_args or {}).items()}
         self.beta = _checks.number("penalty_param", beta, allow_zero=True)
         self.restore = _checks.flag("restore", restore)
@@ -105,20 +117,23 @@ class Constraint:
     def fit(self, weight_shape: Shape, dtype: Any) -> None:
         """Build the manifold and the layout for a weight of this shape."""
         layout = build_layout(self.transfer, (weight_shape[0] // self.gates, *weight_shape[1:]))
-        if isinstance(layout, Rearrangement) and self._needs_turning(layout, dtype):
+        if isinstance(layout, Rearrangement) and self._needs_transposing(layout, dtype):
             layout = dataclasses.replace(layout, transposed=True)
         self.manifold = self.working_manifold = self._build(layout.var_shape)
         require_sound_A(self.manifold, dtype)
-        twin = self.manifold.for_transpose()
-        if twin is not None and isinstance(layout, Rearrangement) and layout.transposed:
-            self.working_manifold, layout = twin, dataclasses.replace(layout, transposed=False)
-        self.layout, self.weight_shape = layout, weight_shape
+        for_transpose = self.manifold.for_transpose()
+        if for_transpose is not None and isinstance(layout, Rearrangement) and layout.transposed:
+            self.working_manifold = for_transpose
+            layout = dataclasses.replace(layout, transposed=False)
+        self.layout = layout
+        self.weight_shape = weight_shape
 
     def layout_note(self, weight_shape: Shape) -> str:
         """A sentence for an error, where the user may have meant a stack of matrices."""
         if len(weight_shape) < 3 or self.transfer is identity:
             return ""
-        name = getattr(getattr(self.transfer, "func", self.transfer), "__name__", repr(self.transfer))
+        function = getattr(self.transfer, "func", self.transfer)  # It may be a `functools.partial`.
+        name = getattr(function, "__name__", repr(self.transfer))
         seen = f" as one variable of shape {self.manifold.var_shape}" if self.weight_shape else ""
         return (
             f". The layout {name} read this {tuple(weight_shape)} weight{seen}. For a stack of matrices, "
@@ -131,18 +146,21 @@ class Constraint:
             raise TypeError(f"manifold_class must build a Manifold, but it returned {manifold!r}")
         return manifold
 
-    def _needs_turning(self, layout: Rearrangement, dtype: Any) -> bool:
+    def _needs_transposing(self, layout: Rearrangement, dtype: Any) -> bool:
         """Whether `layout` is a wide default, where the manifold needs a tall variable."""
         tall = getattr(self.manifold_class, "tall", None)
         if tall is False or not layout.orientable or layout.var_shape[0] > layout.var_shape[1]:
             return False
-        if tall is None:
-            try:
-                probe = np.random.RandomState(0).standard_normal(layout.var_shape)
-                self._build(layout.var_shape).project((probe / np.linalg.norm(probe)).astype(dtype))
-                return False
-            except ValueError:
-                pass
+        if tall is None:  # The manifold does not say.
+            return not self._has_feasible_point(layout.var_shape, dtype)
+        return True
+
+    def _has_feasible_point(self, var_shape: Shape, dtype: Any) -> bool:
+        probe = np.random.RandomState(0).standard_normal(var_shape)
+        try:
+            self._build(var_shape).project((probe / np.linalg.norm(probe)).astype(dtype))
+        except ValueError:
+            return False
         return True
 
     @property
@@ -207,44 +225,60 @@ class Constraint:
         first, *others = map(self.working_manifold.squared_violation, self.variables(weight))
         return sum(others, first).reshape((1,))
 
-    def restored(self, weight: NDArray, tolerance: float) -> NDArray:
+    def project_if_needed(self, weight: NDArray, tolerance: float) -> NDArray:
         """`weight` itself if it is within `tolerance`, and otherwise its projection."""
         variables = self.variables(weight)
-        points = [restored(self.working_manifold, X, tolerance / self.gates**0.5) for X in variables]
-        return weight if all(map(operator.is_, points, variables)) else self.weight(points)
+        tolerance_per_gate = tolerance / self.gates**0.5
+        points = [project_if_needed(self.working_manifold, X, tolerance_per_gate) for X in variables]
+        if all(point is X for point, X in zip(points, variables)):
+            return weight
+        return self.weight(points)
 
     def start_from(self, drawn: NDArray) -> tuple[NDArray, list[str]]:
-        """Fresh values projected, with random blocks for zero ones that cannot be; and which those are."""
-        manifold, points, redrawn = self.working_manifold, [], []
+        """Project what an initializer drew. Zeros that have no projection are drawn again, and are listed."""
+        points, redrawn = [], []
         for X in self.variables(drawn):
             try:
-                points.append(manifold.start_from(X))
+                points.append(self.working_manifold.start_from(X))
             except InfeasibleWeightError:
-                blocks = X.asnumpy().reshape(-1, math.prod(X.shape[-(manifold.block_axes or 0) :]))
-                if not (zero := ~blocks.any(axis=1)).any():
+                is_zero = ~self._blocks(X).any(axis=1)
+                if not is_zero.any():
                     raise
-                random = manifold.Init_point(dtype=X.dtype, ctx=X.context).asnumpy().reshape(blocks.shape)
-                mixed = np.where(zero[:, None], random, blocks).reshape(X.shape)
-                points.append(manifold.project(_arrays.from_numpy(mixed, ctx=X.context)))
-                indices = np.array2string(np.flatnonzero(zero), threshold=10, separator=", ")
-                kind = "rows" if manifold.block_axes == 1 else "blocks"
-                whole = "a gate" if self.gates > 1 else "the whole weight"
-                redrawn.append(
-                    whole if zero.size == 1 else f"{zero.sum()} of its {zero.size} {kind}, {indices}"
-                )
+                points.append(self._with_random_blocks(X, is_zero))
+                redrawn.append(self._name_blocks(is_zero))
         return self.weight(points), redrawn
 
-    def settle(self, weight: NDArray) -> tuple[NDArray, float]:
-        """The projected weight, and its distance from the effective weight relative to its norm."""
-        effective = self.A(weight)
-        projected = self.project(effective)
-        if (distance := relative_distance(weight, projected)) > NEAR:
-            # Far enough out, A flips signs, and may land on the manifold by accident.
-            nearest = self.project(weight)
-            projected = nearest if norm(weight - nearest) < 0.9 * distance * norm(projected) else projected
-        return projected, relative_distance(effective, projected)
+    def _blocks(self, X: NDArray) -> np.ndarray:
+        """A variable in NumPy, with one row for each block that is constrained by itself."""
+        return X.asnumpy().reshape(-1, self.working_manifold.block_size)
+
+    def _with_random_blocks(self, X: NDArray, is_chosen: np.ndarray) -> NDArray:
+        random = self.working_manifold.Init_point(dtype=X.dtype, ctx=X.context)
+        mixed = np.where(is_chosen[:, None], self._blocks(random), self._blocks(X)).reshape(X.shape)
+        return self.working_manifold.project(_arrays.from_numpy(mixed, ctx=X.context))
+
+    def _name_blocks(self, is_chosen: np.ndarray) -> str:
+        if is_chosen.size == 1:
+            return "a gate" if self.gates > 1 else "the whole weight"
+        kind = "rows" if self.working_manifold.block_axes == 1 else "blocks"
+        indices = np.array2string(np.flatnonzero(is_chosen), threshold=10, separator=", ")
+        return f"{is_chosen.sum()} of its {is_chosen.size} {kind}, {indices}"
+
+    def project_effective(self, weight: NDArray) -> NDArray:
+        """The projection of ``A(weight)``: the feasible weight that computes most nearly the same."""
+        projected = self.project(self.A(weight))
+        if relative_distance(weight, projected) <= 0.01:
+            return projected
+        # Far enough out, A flips signs, and may land on another part of the manifold by accident.
+        nearest = self.project(weight)
+        if norm(weight - nearest) < 0.9 * norm(weight - projected):
+            return nearest
+        return projected
 
 
 def relative_distance(point: NDArray, reference: NDArray) -> float:
+    """The distance between the two, as a share of the norm of `reference`."""
     distance, size = norm(point - reference), norm(reference)
-    return distance / size if size else (float("inf") if distance else 0.0)
+    if size == 0:
+        return math.inf if distance else 0.0
+    return distance / size

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Optional
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from . import _checks
 from ._arrays import Tensor
-from ._gluon import blocks, copying, deconvolution, parameter, reading, statistics, tracing, upkeep
-from ._gluon.blocks import Names
-from ._gluon.parameter import ManifoldParameter, is_constrained
-from .constraint import Constraint, ManifoldClass, relative_distance
+from ._gluon import attaching, blocks, copying, deconvolution, tracing, weights
+from ._gluon.lookup import Names, find_parameters
+from ._gluon.parameter import ManifoldParameter, is_constrained, is_plain, raw_array, upkeep
+from .constraint import Constraint, ConstraintKeywords, ManifoldClass, relative_distance
 from .errors import InfeasibleWeightError
 from .manifolds import Euclidean, Manifold
 from .transfers import Transfer
@@ -94,38 +96,37 @@ def constrain(
     >>> feasibility_report(net)["0.weight"].raw < 1e-5
     True
     """
-    matches = blocks.find_parameters(block, name)
+    matches = find_parameters(block, name)
     deconvolution.wait_until_readable()
-    prepared, movements = [], Movements()
+    keywords = ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+    plans = {}
     for path, (owner, param) in matches.items():
-        blocks.require_traceable(owner, param)
+        attaching.require_traceable(owner, param)
         if is_constrained(param):
             raise ValueError(
                 f"{path} is already constrained, to {param.declared.name}; call unconstrain first"
             )
-        keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
-        constraint = blocks.constraint_for(owner, param, *keywords)
-        values = parameter.prepare(param, constraint)
-        prepared.append((owner, param, constraint, values))
-        movements[path] = _movement(param, values)
-    for _, param, constraint, _ in prepared:
-        parameter.enlist_trainer(param, constraint)
-    for arguments in prepared:
-        blocks.attach(*arguments)
+        plans[path] = attaching.plan(owner, param, keywords)
+    movements = Movements({path: _movement(plan.param, plan.projected) for path, plan in plans.items()})
+    attaching.carry_out(list(plans.values()))
     return movements
 
 
-def _movement(param: Parameter, values: NDArray | None) -> float | None:
-    held = parameter.stored(param)
+def _movement(param: Parameter, projected: NDArray | None) -> float | None:
+    raw = raw_array(param)
+    if raw is None:
+        return None
+    if projected is None:  # The manifold is Euclidean.
+        return 0.0
     with mx.autograd.pause():
-        return None if held is None else relative_distance(held if values is None else values, held)
+        return relative_distance(projected, raw)
 
 
 def project(block: Block) -> Movements:
     """Move every constrained weight to the nearest point of its manifold, in place: all of them, or none.
 
-    Training and assigning need no call of this. It accepts a checkpoint that was loaded far off, a
-    write through an array that was kept from earlier, and serves weights with ``restore=False`` too.
+    Training and assigning need no call of this. It accepts a checkpoint that was loaded far off, or a
+    write through DLPack, and it serves weights with ``restore=False`` too.
 
     Parameters
     ----------
@@ -147,14 +148,15 @@ def project(block: Block) -> Movements:
     parameter  moved / norm
     weight     0.8
     """
-    params, points = _constrained(block), {}
-    for path, param in params.items():
-        with mx.autograd.pause(), upkeep.naming(param):
-            points[path] = param.constraint.project(param.raw()) if param.has_data else None
-    movements = Movements((path, _movement(params[path], point)) for path, point in points.items())
-    for path, point in points.items():
-        if point is not None:
-            params[path].assign(point)
+    params = _constrained(block)
+    points = {}
+    for param in params.values():
+        if param.has_data:
+            with mx.autograd.pause(), upkeep.naming_errors(param):
+                points[param] = param.constraint.project(raw_array(param))
+    movements = Movements({path: _movement(param, points.get(param)) for path, param in params.items()})
+    for param, point in points.items():
+        param.set_projected(point)
     return movements
 
 
@@ -177,12 +179,16 @@ def unconstrain(block: Block, name: Names = "weight") -> None:
     >>> layer.manifold
     Euclidean((4, 8))
     """
-    matches = {path: p for path, (_, p) in blocks.find_parameters(block, name).items() if is_constrained(p)}
+    matches = {path: p for path, (_, p) in find_parameters(block, name).items() if is_constrained(p)}
     if not matches:
         raise ValueError(f"{name} is not constrained. These are: {', '.join(_constrained(block)) or 'none'}")
-    values = [_projected(path, p, float("inf")) if p.has_data else None for path, p in matches.items()]
-    for param, projected in zip(matches.values(), values):
-        param.impose(Constraint(), projected)
+    projected = {}
+    for path, param in matches.items():
+        if param.has_data:
+            upkeep.require_accepted(param)
+            projected[param] = _projected_weight(path, param, math.inf)
+    for param in matches.values():
+        param.impose(Constraint(), projected.get(param))
 
 
 def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
@@ -199,6 +205,7 @@ def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
     -------
     array or symbol, with the parameter's shape
         The stored array itself, so differentiable and writable; a symbol while a graph is traced.
+        Outside a forward pass and ``record()``, it holds whatever was last written to it.
 
     Examples
     --------
@@ -211,7 +218,7 @@ def raw_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
     >>> mx.autograd.grad(y, [raw_weight(layer.weight)])[0].asnumpy()
     array([[0., 4.]], dtype=float32)
     """
-    return reading.raw(param, ctx)
+    return weights.raw(param, ctx)
 
 
 def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
@@ -239,7 +246,7 @@ def effective_weight(param: Parameter, ctx: mx.Context | None = None) -> Tensor:
     >>> effective_weight(layer.weight).asnumpy()
     array([[0.8, 0. ]], dtype=float32)
     """
-    return reading.effective(param, ctx)
+    return weights.effective(param, ctx)
 
 
 def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> Tensor:
@@ -272,7 +279,7 @@ def get_quad_penalty(net: Block, ctx: mx.Context | None = None) -> Tensor:
     params = [param for _, param in blocks.named_parameters(net).values()]
     tracing.depend_on(params)
     terms = {param: param.penalty_param for param in params if is_constrained(param)}
-    return reading.penalty(terms, ctx, params[-1] if params else None)
+    return weights.penalty(terms, ctx, params[-1] if params else None)
 
 
 class Feasibility(NamedTuple):
@@ -296,6 +303,8 @@ class FeasibilityReport(dict[str, Feasibility]):
 
 def feasibility_report(net: Block) -> FeasibilityReport:
     """How far each constrained weight of a network is from its manifold.
+
+    It shows the weight that a forward pass would get, or an unusable one as it lies, and changes nothing.
 
     Parameters
     ----------
@@ -321,42 +330,67 @@ def feasibility_report(net: Block) -> FeasibilityReport:
     report = FeasibilityReport()
     with mx.autograd.pause():
         for name, param in _constrained(net).items():
-            weight, constraint = param.seen(), param.constraint
+            weight, constraint = param.preview(), param.constraint
             violations = constraint.violation(weight), constraint.effective_violation(weight)
             report[name] = Feasibility(constraint.manifold, *violations)
     return report
 
 
-def _projected(name: str, param: ManifoldParameter, tolerance: float) -> NDArray:
-    weight, constraint = param.seen(), param.constraint
+def _projected_weight(path: str, param: ManifoldParameter, tolerance: float) -> NDArray:
+    """The weight exactly on its manifold, unless that would move it by more than `tolerance`."""
+    raw, constraint = param.preview(), param.constraint
+
+    def refusal(cause: str) -> InfeasibleWeightError:
+        violation = constraint.violation(raw)
+        message = f"{path} is far off {constraint!r} (||C|| = {violation:.3g}): {cause}"
+        return InfeasibleWeightError(message, violation)
+
     with mx.autograd.pause():
         try:
-            projected, moved = constraint.settle(weight)
-            if moved <= tolerance:
-                return projected
-            cause = f"projecting would move it by {moved:.3g} of its norm, above tolerance={tolerance:g}"
-            remedy = "Accept the move with gluon_cdopt.project(net) and train on, or raise the tolerance"
+            projected = constraint.project_effective(raw)
         except InfeasibleWeightError as error:
-            cause, remedy = str(error), "Go back to an earlier checkpoint"
-    violation = constraint.violation(weight)
-    message = f"{name} is far off {constraint!r} (||C|| = {violation:.3g}): {cause}. {remedy}"
-    raise InfeasibleWeightError(message, violation)
+            raise refusal(f"{error}. Go back to an earlier checkpoint") from None
+        move = relative_distance(constraint.A(raw), projected)
+        raw_move = relative_distance(projected, raw)
+    if param.is_restored and param.upkeep.refusal is not None and raw_move > upkeep.MAX_RAW_MOVE:
+        move = max(move, raw_move)  # On a linear set, A is the projection, and hides how far the weight is.
+    if not move <= tolerance:
+        raise refusal(
+            f"projecting would move it by {move:.3g} of its norm, above tolerance={tolerance:g}. "
+            "Accept the move with gluon_cdopt.project(net) and train on, or raise the tolerance"
+        )
+    return projected
+
+
+def _merged_weight(path: str, param: ManifoldParameter, projected: NDArray) -> NDArray:
+    """What the maps of `param` make of its projected weight, in inference."""
+    with mx.autograd.pause():
+        weight = param.guarded(projected)
+        for weight_map in param.maps:
+            weight = weight_map(param, weight)
+        weight = weight.copy()
+    if not np.isfinite(weight.asnumpy()).all():
+        raise InfeasibleWeightError(
+            f"the maps of {path} give NaN or infinity, so nothing was merged. Load an earlier adapter, "
+            "or remove the maps with unparametrize(..., merge=False)"
+        )
+    return weight
 
 
 def make_plain(params: Mapping[str, Parameter], tolerance: float) -> None:
-    """Store in each parameter its projected weight, through its maps, and take away constraint and maps."""
-    named = {param: path for path, param in reversed(list(params.items())) if not parameter.is_plain(param)}
-    for param, path in list(named.items()):
-        for key, weight_map in blocks.named_maps(path, param).items():
-            named.update((own, f"{key}.{name}") for name, own in weight_map.parameters.items())
-    projected = {p: _projected(path, p, tolerance) for p, path in named.items() if is_constrained(p)}
-    for param, values in projected.items():
-        param.impose(Constraint(), values)
-    for param in named:
-        if param.maps:
-            with mx.autograd.pause():
-                param.assign(param.effective(param.raw()).copy())
-            param.drop_maps()
+    """Store in each parameter its projected weight, through its maps, and take away constraint and maps.
+
+    If one of them fails, none is changed.
+    """
+    final: dict[ManifoldParameter, NDArray] = {}
+    for path, param in params.items():
+        if is_plain(param) or param in final:
+            continue
+        weight = _projected_weight(path, param, tolerance) if param.is_constrained else raw_array(param)
+        final[param] = _merged_weight(path, param, weight) if param.maps else weight
+    for param, weight in final.items():
+        param.impose(Constraint(), weight)
+        param.drop_maps()
 
 
 def freeze(net: Block, tolerance: float = 1e-2) -> Block:
@@ -370,7 +404,8 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     ----------
     net : Block
     tolerance : float
-        The most that projecting may move an effective weight, relative to its norm.
+        The most that projecting may move an effective weight, relative to its norm. It also bounds the
+        move of a raw weight that was loaded more than 5% off.
 
     Returns
     -------
@@ -392,12 +427,14 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     >>> np.allclose(W @ W.T, np.eye(2), atol=1e-6)
     True
     """
-    if tolerance != float("inf"):
+    if tolerance != math.inf:
         tolerance = _checks.number("tolerance", tolerance, allow_zero=True)
     blocks.require_initialized(net)
     frozen = copying.independent_copy(net)
-    make_plain({path: param for path, (_, param) in blocks.named_parameters(frozen).items()}, tolerance)
-    statistics.hold(frozen)
+    params = {path: param for path, (_, param) in blocks.named_parameters(frozen).items()}
+    # The maps' own weights go first, so that they are exactly on their manifolds when the maps are merged.
+    make_plain({path: param for path, param in params.items() if not getattr(param, "maps", ())}, tolerance)
+    make_plain(params, tolerance)
     for _, block in list(blocks.walk(frozen)):
         if hasattr(block, "on_freeze"):
             block.on_freeze()

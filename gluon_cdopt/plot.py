@@ -42,7 +42,7 @@ def _weights(source: Any) -> dict[str, Any]:
 def _tall_matrices(weight: Any) -> np.ndarray:
     """A parameter's constrained matrices, or an array with one row per output, as ``(count, n, p)``."""
     if is_constrained(weight):
-        values = np.stack([X.asnumpy() for X in weight.constraint.variables(weight.raw())])
+        values = np.stack([X.asnumpy() for X in weight.constraint.variables(weight.preview())])
         values = values[..., None] if values.ndim == 2 else values
     else:
         wait_until_readable()

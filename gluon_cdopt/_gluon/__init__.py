@@ -1,1 +1,3 @@
-"""The only code that touches Gluon's private names. MXNet 1.9.1 is its last release, so they are fixed."""
+"""How a Gluon parameter comes to read as ``A(W)``. See `docs/architecture.md` for a tour."""
+
+from . import graph_files  # noqa: F401  (It only replaces attributes of Gluon, so nothing else imports it.)

@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import Block, HybridBlock, SymbolBlock
+from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray
 
 from . import deconvolution, patches
@@ -15,11 +15,31 @@ from .parameter import ManifoldParameter, forget_variable
 
 
 class Layer(HybridBlock):
-    """The base of this package's blocks. Each can be copied and pickled at any time."""
+    """A `HybridBlock` that can be copied and pickled at any time. It is the base of all our layers.
+
+    Its parameters also initialize in float64, and load, after ``npx.set_np()``, where stock ones fail.
+
+    Examples
+    --------
+    >>> import copy
+    >>> class Double(Layer):
+    ...     def hybrid_forward(self, F, x):
+    ...         return 2 * x
+    >>> layer = Double()
+    >>> layer.hybridize()
+    >>> _ = layer(mx.nd.ones(1))
+    >>> copy.deepcopy(layer)(mx.nd.ones(1)).asscalar()
+    2.0
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         patches.install()
         return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if type(value) is Parameter and value._stype == "default":
+            ManifoldParameter.adopt(value)
 
     def __getstate__(self) -> dict[str, Any]:
         _prepare_to_copy(self)
@@ -37,20 +57,25 @@ def _prepare_to_copy(net: Block) -> None:
 def independent_copy(net: Block) -> Block:
     """A deep copy of any block on the same contexts, without its compiled graphs or its trainer."""
     _prepare_to_copy(net)
-    replaced: dict[int, Any] = {}
+    # `deepcopy` takes an object that is in its memo as copied already, to the value there.
+    memo: dict[int, Any] = {}
     arrays = []
     for _, block in walk(net):
         arrays += [value for value in vars(block).values() if isinstance(value, NDArray)]
         if isinstance(block, HybridBlock):
-            replaced[id(block._cached_op)], replaced[id(block._cached_op_args)] = None, []
+            memo[id(block._cached_op)] = None
+            memo[id(block._cached_op_args)] = []
             if not isinstance(block, SymbolBlock):
-                replaced[id(block._cached_graph)] = ()
+                memo[id(block._cached_graph)] = ()
     for _, param in named_parameters(net).values():
-        replaced[id(param._trainer)] = replaced[id(param._grad)] = None
-        arrays += [] if isinstance(param, ManifoldParameter) else param._data or []
+        memo[id(param._trainer)] = None
+        memo[id(param._grad)] = None
+        if not isinstance(param, ManifoldParameter):
+            arrays += param._data or []
     with mx.autograd.pause():
-        replaced.update((id(array), array.copy()) for array in arrays)  # deepcopy would move them to cpu(0).
-    duplicate = copy.deepcopy(net, replaced)
+        for array in arrays:
+            memo[id(array)] = array.copy()  # `deepcopy` would move it to cpu(0).
+    duplicate = copy.deepcopy(net, memo)
     for _, param in named_parameters(duplicate).values():
         forget_variable(param)
         if param._data is not None:

@@ -12,24 +12,25 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mxnet.gluon import Block, HybridBlock, SymbolBlock
+from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.gluon.rnn import RecurrentCell
 from mxnet.ndarray import register
 
 REASONS: dict[tuple[Any, str], str] = {
     (Block, "__call__"): "a parameter must know that a forward pass is reading it",
-    (HybridBlock, "forward"): "and that it is being handed to a hybrid_forward, which may fold A",
+    (HybridBlock, "forward"): "a layer that can fold A is handed its weight before A is applied",
     (RecurrentCell, "unroll"): "a sequence computes A once",
     (HybridBlock, "_get_graph"): "our layers are traced once their inputs' shapes are known",
     (HybridBlock, "_build_cache"): "a graph is fed constants, and weights that its block does not hold",
     (HybridBlock, "_call_cached_op"): "a graph gets raw weights, and is dropped when a constraint changes",
     (HybridBlock, "_infer_attrs"): "a graph that infers shapes leaves out the maps, and so their parameters",
-    (HybridBlock, "export"): "no file is written for a stale graph or an infeasible weight",
-    (Block, "save"): "the same",
+    (HybridBlock, "export"): "no file is written for a stale graph or an unusable weight",
+    (Block, "save"): "as for export",
     (Block, "load"): "a saved graph holds neither its constants nor a later constraint",
     (SymbolBlock, "__init__"): "Gluon would take a constant in a symbol for a trainable parameter",
     (Block, "cast"): "a cast that a constrained weight refuses changes no layer",
     (Block, "__str__"): "print shows the constraints of stock blocks",
+    (Parameter, "data"): "a trainer that refuses a batch must put back the running statistics that it read",
     (register, "_imperative_invoke"): "a write to an effective weight would be lost, so it is refused",
 }
 
@@ -50,7 +51,11 @@ def replaces(owner: Any, name: str) -> Callable[[Method], Method]:
 
 
 def _calling(around: Method, stock: Method) -> Method:
-    return functools.wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs))
+    @functools.wraps(stock)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    return replacement
 
 
 def install() -> None:

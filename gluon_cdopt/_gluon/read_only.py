@@ -32,16 +32,19 @@ class _ReadOnlyNumpy(_ReadOnly, mx.np.ndarray):
 
 @replaces(register, "_imperative_invoke")
 def _invoke(stock: Method, handle: Any, inputs: Any, keys: Any, values: Any, out: Any, *rest: Any) -> Any:
-    if out is not None and any(isinstance(x, _ReadOnly) for x in (out if type(out) is list else [out])):
-        _refuse_write()
+    if out is not None:
+        for target in out if type(out) is list else (out,):
+            if isinstance(target, _ReadOnly):
+                _refuse_write()
     return stock(handle, inputs, keys, values, out, *rest)
 
 
 def read_only(array: NDArray) -> NDArray:
     """A view of `array` in the current mode. Its own views are read-only too."""
+    view = array.as_np_ndarray()  # Converting makes a new Python object, whose class we can change.
     if mx.npx.is_np_array():
-        view, cls = array.as_np_ndarray(), _ReadOnlyNumpy
+        view.__class__ = _ReadOnlyNumpy
     else:
-        view, cls = array.as_np_ndarray().as_nd_ndarray(), _ReadOnlyLegacy
-    view.__class__ = cls
+        view = view.as_nd_ndarray()
+        view.__class__ = _ReadOnlyLegacy
     return view

@@ -12,6 +12,7 @@ from mxnet.gluon.rnn import RecurrentCell
 from mxnet.symbol import Symbol
 
 from .patches import Method, replaces
+from .turns import Hold
 
 
 class Reader(enum.Enum):
@@ -21,59 +22,58 @@ class Reader(enum.Enum):
 
 
 class Call:
-    """A forward pass in progress. `checked` holds the weights that its outermost call has checked."""
+    """A block's call in progress. All the calls of one forward pass share its `network` and its `hold`."""
 
-    __slots__ = ("args", "block", "checked", "reader")
+    __slots__ = ("args", "block", "hold", "network", "reader")
 
-    def __init__(self, block: Block, args: Any, reader: Reader) -> None:
-        outer = call.get()
-        self.block, self.args, self.reader = block, args, reader
-        self.checked: set[Any] = set() if outer is None else outer.checked
+    def __init__(self, block: Block, args: Any, reader: Reader, outer: Call | None) -> None:
+        self.block = block
+        self.args = args
+        self.reader = reader
+        self.network: Block = block if outer is None else outer.network
+        self.hold: Hold = Hold() if outer is None else outer.hold
 
 
 call: ContextVar[Call | None] = ContextVar("call", default=None)
-# The effective weights of the sequence that a cell is unrolling.
+# The effective weights of the sequence that a cell is unrolling, so that it computes each only once.
 sequence: ContextVar[dict[Any, Any] | None] = ContextVar("sequence", default=None)
 # Once a program has weight maps, this is given each outermost block that is called in training mode.
 before_training: Method | None = None
 
 
-def within(variable: ContextVar[Any], value: Any, function: Method, /, *args: Any, **kw: Any) -> Any:
+def within(variable: ContextVar[Any], value: Any, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` while `variable` has `value`."""
     token = variable.set(value)
     try:
-        return function(*args, **kw)
+        return function(*args, **kwargs)
     finally:
         variable.reset(token)
 
 
-def read_by(reader: Reader) -> Method:
+def _read_by(reader: Reader) -> Method:
     """A function that runs a block's method as a `Call`."""
 
     # Every block of every network pays for each Python frame here, so this does not use `within`.
     def run(method: Method, block: Block, /, *args: Any, **kwargs: Any) -> Any:
-        token = call.set(Call(block, args, reader))
+        outer = call.get()
+        if before_training and outer is None and mx.autograd.is_training():
+            before_training(block)
+        current = Call(block, args, reader, outer)
+        token = call.set(current)
         try:
             return method(block, *args, **kwargs)
         finally:
             call.reset(token)
+            if outer is None:
+                current.hold.release()
 
     return run
 
 
-as_forward_pass = read_by(Reader.FORWARD)
-replaces(HybridBlock, "forward")(read_by(Reader.HYBRID_FORWARD))
-feeding = read_by(Reader.GRAPH)
-
-
-@replaces(Block, "__call__")
-def _call(stock: Method, block: Block, /, *args: Any) -> Any:
-    if before_training and call.get() is None and mx.autograd.is_training():
-        before_training(block)
-    token = call.set(Call(block, args, Reader.FORWARD))
-    try:
-        return stock(block, *args)
-    finally:
-        call.reset(token)
+as_forward_pass = _read_by(Reader.FORWARD)
+feeding_a_graph = _read_by(Reader.GRAPH)
+replaces(Block, "__call__")(as_forward_pass)
+replaces(HybridBlock, "forward")(_read_by(Reader.HYBRID_FORWARD))
 
 
 @replaces(RecurrentCell, "unroll")
@@ -83,9 +83,11 @@ def _unroll(stock: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 def is_symbolic() -> bool:
     """Whether the forward pass in progress was called on symbols."""
-
-    def has_symbol(value: Any) -> bool:
-        return any(map(has_symbol, value)) if isinstance(value, (list, tuple)) else isinstance(value, Symbol)
-
     current = call.get()
-    return current is not None and has_symbol(current.args)
+    return current is not None and _has_symbol(current.args)
+
+
+def _has_symbol(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_symbol, value))
+    return isinstance(value, Symbol)

@@ -12,7 +12,7 @@ from .._checks import flag as check_flag
 from .._checks import float_dtype as check_float_dtype
 from .._checks import number as check_number
 from .._checks import size as check_size
-from .._gluon.blocks import adopt_parameters
+from .._gluon.attaching import adopt_parameters
 from .._gluon.copying import Layer
 from .._gluon.parameter import is_constrained
 from .._gluon.tracing import describe, needs_shapes

@@ -9,8 +9,8 @@ from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
 from .._gluon import deconvolution
-from .._gluon.parameter import ManifoldParameter, stored
-from .._gluon.stand_ins import StandIn
+from .._gluon.overrides import Override
+from .._gluon.parameter import ManifoldParameter, raw_array
 
 _RUNS_A_BLOCK = ("forward", "hybrid_forward", "__call__", "__getattribute__")
 
@@ -36,7 +36,7 @@ def overrides(block: Block, base: type) -> list[str]:
         member = getattr(base, name, None)
         return name in _RUNS_A_BLOCK or (is_helper and (callable(member) or isinstance(member, property)))
 
-    ours = (StandIn, deconvolution._SafeForward)
+    ours = (Override, deconvolution._SafeForward)
     own = [name for name, value in vars(block).items() if not isinstance(value, ours)]
     inherited = [name for cls in type(block).__mro__ if cls not in base.__mro__ for name in vars(cls)]
     return sorted(set(filter(takes_part, own + inherited)))
@@ -54,6 +54,6 @@ def replace_parameters(layer: Block, old: Iterable[str], new: str, values: NDArr
         sharers.append(sharers[-1]._shared)
     for params in reversed(sharers):
         param = ManifoldParameter.adopt(params.get(new, shape=values.shape, dtype=values.dtype))
-    if stored(param) is None:
+    if raw_array(param) is None:
         param._init_impl(values, last.list_ctx())
     setattr(layer, new, param)

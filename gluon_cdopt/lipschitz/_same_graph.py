@@ -29,7 +29,7 @@ def is_current(block: Block) -> bool:
         return False
     if not block._cached_graph:
         return True
-    twin = graphs.twin_of(block, _cached_graph=(), _cached_op=None, _cached_op_args=[])
+    twin = graphs.shallow_copy(block, _cached_graph=(), _cached_op=None, _cached_op_args=[])
     inputs, output = block._cached_graph
     known = getattr(block, "_traced_on", {})  # Our layers choose their forms by these shapes.
     described = [known.get(x.name, Description((1,))) for x in inputs]

@@ -11,7 +11,6 @@ from mxnet.gluon import nn
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy, needs_gradient
 from .._checks import Shape
-from .._gluon import blocks
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
 from ..nn._inputs import check_input, floating
@@ -68,7 +67,6 @@ class BatchCentering(Layer, nn.BatchNorm):
         in_channels = _checks.size("in_channels", in_channels, minimum=0)
         super().__init__(int(axis), float(momentum), SCALE**2, True, False, in_channels=in_channels, **kwargs)
         self._kwargs["fix_gamma"] = False
-        blocks.adopt_parameters(self)
 
     @needs_shapes
     def hybrid_forward(

@@ -16,6 +16,7 @@ from .. import _checks
 from .._arrays import Tensor, in_current_mode, legacy, operators
 from .._checks import Shape
 from .._gluon.tracing import describe, needs_shapes
+from ..constraint import ConstraintKeywords
 from ..manifolds import Stiefel
 from ..network import effective_weight
 from ..nn._base import ConstrainedLayer
@@ -133,7 +134,7 @@ class OrthogonalConv(ConstrainedLayer):
                 self.params.get("bias", shape=(channels,), init=bias_initializer) if use_bias else None
             )
             self.act = None if activation is None else nn.Activation(activation, prefix=f"{activation}_")
-        self._constrain(Stiefel, penalty_param, PerGroup(groups), None, restore)
+        self._constrain(ConstraintKeywords(Stiefel, penalty_param, PerGroup(groups), restore=restore))
 
     @property
     def _in_channels(self) -> int:

@@ -62,7 +62,6 @@ class Residual(Layer):
         self.gate = self.params.get(
             "gate", shape=(1,), dtype=_checks.float_dtype("dtype", dtype), init="zeros"
         )
-        blocks.adopt_parameters(self)
 
     def hybrid_forward(self, F: ModuleType, x: Tensor, gate: Tensor) -> Tensor:
         return as_kind(self._mix(x, self.body(x), legacy(gate)), is_numpy_kind(x))

@@ -18,7 +18,7 @@ class RoundingError(InfeasibleWeightError):
     """Even the projection breaks the tolerance."""
 
 
-def restored(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
+def project_if_needed(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
     """`values` itself if it is within `tolerance`, as `Manifold.restore` judges; otherwise its projection.
 
     Raises
@@ -27,21 +27,31 @@ def restored(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
         If it has no projection, or rounding keeps that outside the tolerance.
     """
     with mx.autograd.pause(), np.errstate(all="ignore"):
-        start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's layout.
-        point = mx.nd.empty(values.shape, values.context, values.dtype)
-        with editing(point) as X:
-            X[...] = start
-            if (end := manifold.restore(X, tolerance)) is not None:
-                if end is not X:
-                    X[...] = end
-                if np.array_equal(X, start):
-                    return values
-                start -= X
-                is_near = np.vdot(start, start) <= MAX_CORRECTION**2 * np.vdot(X, X)
-        return point if end is not None and is_near else _projected(manifold, values, tolerance)
+        point = _try_restore(manifold, values, tolerance)
+        if point is None:
+            point = _project_and_verify(manifold, values, tolerance)
+    return point
 
 
-def _projected(manifold: Manifold, X: NDArray, tolerance: float) -> NDArray:
+def _try_restore(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray | None:
+    """The result of the cheap `Manifold.restore`, or None if that fails or moves the point far."""
+    start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's layout.
+    point = mx.nd.empty(values.shape, values.context, values.dtype)
+    with editing(point) as X:
+        X[...] = start
+        end = manifold.restore(X, tolerance)
+        if end is None:
+            return None
+        if end is not X:
+            X[...] = end
+        if np.array_equal(X, start):
+            return values
+        move = np.subtract(start, X, out=start)
+        is_near = np.vdot(move, move) <= MAX_CORRECTION**2 * np.vdot(X, X)
+    return point if is_near else None
+
+
+def _project_and_verify(manifold: Manifold, X: NDArray, tolerance: float) -> NDArray:
     def violation(point: NDArray) -> float:
         return math.sqrt(on_host([manifold.squared_violations(point)])[0].max())
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from mxnet.gluon import Block, HybridBlock, ParameterDict
 
-from .._gluon import blocks, deconvolution, mapping, statistics
-from .._gluon.blocks import Names
-from .._gluon.parameter import ManifoldParameter, require_data, stored
+from .._gluon import blocks, deconvolution
+from .._gluon.attaching import require_traceable
+from .._gluon.lookup import Names, find_parameters
+from .._gluon.parameter import ManifoldParameter, raw_array, require_data, upkeep
 from ..network import make_plain
+from . import applying, statistics
 
 
 def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> ParameterDict:
@@ -46,20 +48,20 @@ def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Parameter
     deconvolution.wait_until_readable()
     prepared = {}
     new: dict[str, ManifoldParameter] = {}
-    for path, (owner, param) in blocks.find_parameters(block, name).items():
-        blocks.require_traceable(owner, param)
+    for path, (owner, param) in find_parameters(block, name).items():
+        require_traceable(owner, param)
         key = blocks.map_key(path, len(ManifoldParameter.adopt(param).maps))
-        prepared[param] = own = mapping.WeightMap(weight_map, owner, param, f"{owner.prefix}{key}.")
-        if stored(param) is not None:
+        prepared[param] = own = applying.WeightMap(weight_map, owner, param, f"{owner.prefix}{key}.")
+        if raw_array(param) is not None:
             own.fit(param)
         new.update((f"{key}.{attribute}", added) for attribute, added in own.parameters.items())
     statistics.set_trainers_aside(block)
     holders = list(blocks.named_parameters(block).values())
     for param, own in prepared.items():
-        mapping.attach([owner for owner, held in holders if held is param], param, own)
+        applying.attach([owner for owner, held in holders if held is param], param, own)
     statistics.watch()
     statistics.hold(block)
-    return mapping.Adapter(new)
+    return applying.Adapter(new)
 
 
 def unparametrize(block: Block, name: Names, merge: bool = True) -> None:
@@ -84,12 +86,13 @@ def unparametrize(block: Block, name: Names, merge: bool = True) -> None:
     >>> layer.weight.data().asnumpy()
     array([[3., 3.]], dtype=float32)
     """
-    found = blocks.find_parameters(block, name).items()
+    found = find_parameters(block, name).items()
     if not (matches := {path: param for path, (_, param) in found if getattr(param, "maps", ())}):
         raise ValueError(f"{name} has no map; parametrize adds one")
     if merge:
         for param in matches.values():
             require_data(param)
+            upkeep.require_accepted(param)
         make_plain(matches, float("inf"))
     for param in matches.values():
         param.drop_maps()

@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from .. import _checks, transfers
 from .._arrays import Tensor, as_kind, from_numpy, in_current_mode, is_numpy_kind, legacy
 from .._gluon.copying import Layer
-from .._gluon.parameter import ManifoldParameter, stored
+from .._gluon.parameter import ManifoldParameter, raw_array
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean, SpecialOrthogonal
 from ..network import constrain
@@ -153,7 +153,7 @@ class WeightNorm(_Map):
         lengths = np.linalg.norm(weight.asnumpy().astype(np.float64), axis=1)
         if not lengths.all():
             raise ValueError(f"row {lengths.argmin()} is zero, and has no direction")
-        if stored(self.length) is None:
+        if raw_array(self.length) is None:
             self.length.set_data(in_current_mode(from_numpy(lengths, weight.dtype)))
 
     def _map(self, F: ModuleType, weight: Tensor, length: Tensor) -> Tensor:

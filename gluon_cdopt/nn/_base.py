@@ -12,12 +12,11 @@ import mxnet as mx
 
 from .. import _checks
 from .._arrays import Tensor, in_current_mode
-from .._gluon import blocks, parameter, reading
+from .._gluon import attaching, blocks, weights
 from .._gluon.copying import Layer
-from .._gluon.parameter import ManifoldParameter, folds, is_constrained
-from .._gluon.stand_ins import folded
+from .._gluon.parameter import ManifoldParameter, is_constrained
 from .._gluon.tracing import needs_shapes
-from ..constraint import ManifoldClass
+from ..constraint import Constraint, ConstraintKeywords, ManifoldClass
 from ..manifolds import Euclidean, Manifold
 from ..transfers import Transfer
 from ._inputs import check_input, floating
@@ -27,7 +26,7 @@ INFERABLE_SIZES = ("in_units", "in_channels", "input_size")
 
 
 class ConstrainedLayer(Layer):
-    """The constraint's members, over the parameters whose names end in `_constrained_suffix`."""
+    """A layer that takes the constraint keywords, for its parameters that end in `_constrained_suffix`."""
 
     _constrained_suffix = "weight"
 
@@ -38,33 +37,15 @@ class ConstrainedLayer(Layer):
 
     _shown_in_repr = _weights
 
-    def _constrain(
-        self,
-        manifold_class: ManifoldClass,
-        penalty_param: float,
-        weight_var_transfer: Transfer | None,
-        manifold_args: Mapping[str, Any] | None,
-        restore: bool = True,
-    ) -> None:
+    def _constrain(self, keywords: ConstraintKeywords) -> None:
+        plans = []
         for param in self._weights:
-            keywords = manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
-            constraint = blocks.constraint_for(self, param, *keywords)
-            if not is_constrained(param):
-                values = parameter.prepare(param, constraint)
-                parameter.enlist_trainer(param, constraint)
-                blocks.attach(self, param, constraint, values)
-            elif (
-                not (constraint.is_free or constraint.same_manifold(param.declared))
-                or constraint.beta not in (0, param.penalty_param)
-                or restore not in (True, param.restore)
-                or weight_var_transfer not in (None, param.declared.transfer)
-            ):
-                raise ValueError(
-                    f"the shared weight {param.name} is already on {param.declared.name} with penalty_param="
-                    f"{param.penalty_param} and restore={param.restore}. Repeat its constraint keywords, or "
-                    "leave them out"
-                )
-        blocks.adopt_parameters(self)
+            if is_constrained(param):
+                _require_agreement(param, attaching.constraint_for(self, param, keywords), keywords)
+            else:
+                plans.append(attaching.plan(self, param, keywords))
+        attaching.carry_out(plans)
+        attaching.adopt_parameters(self)
 
     @property
     def manifold(self) -> Manifold | None:
@@ -102,11 +83,11 @@ class ConstrainedLayer(Layer):
 
     def quad_penalty(self, ctx: mx.Context | None = None) -> Tensor:
         """``||C(W)||_F^2`` summed over the layer's weights, on `ctx`: differentiable, not times beta."""
-        return reading.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
+        return weights.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
 
     def feasibility(self) -> float:
         """``||C(W)||_F`` of the raw weight, or of all of them together."""
-        return math.hypot(*(param.constraint.violation(param.seen()) for param in self._weights))
+        return math.hypot(*(param.constraint.violation(param.preview()) for param in self._weights))
 
     def _describe(self) -> str:
         return super().__repr__()
@@ -115,8 +96,27 @@ class ConstrainedLayer(Layer):
         return f"{self._describe()[:-1]}, manifold={self._weights[0].declared.name})"
 
 
+def _require_agreement(shared: ManifoldParameter, asked: Constraint, keywords: ConstraintKeywords) -> None:
+    """For a weight that another layer has constrained, each keyword must be the same or have its default."""
+    agrees = (
+        (asked.is_free or asked.same_manifold(shared.declared))
+        and asked.beta in (0, shared.penalty_param)
+        and asked.restore in (True, shared.restore)
+        and keywords.weight_var_transfer in (None, shared.declared.transfer)
+    )
+    if not agrees:
+        raise ValueError(
+            f"the shared weight {shared.name} is already on {shared.declared.name} with penalty_param="
+            f"{shared.penalty_param} and restore={shared.restore}. Repeat its constraint keywords, or "
+            "leave them out"
+        )
+
+
 class StockTwin(ConstrainedLayer):
-    """Put before a Gluon layer in the bases, it adds the constraint keywords to that layer's own."""
+    """The base of a *twin*: a stock layer that also takes the constraint keywords.
+
+    A twin lists this class first among its bases, and the stock layer last.
+    """
 
     _stock_signature: inspect.Signature
 
@@ -125,7 +125,8 @@ class StockTwin(ConstrainedLayer):
         stock = cls.__bases__[-1]
         if stock.__module__.startswith("mxnet."):
             cls._stock_signature = inspect.signature(stock)
-            keywords = list(inspect.signature(StockTwin.__init__).parameters.values())[2:-1]
+            ours = inspect.signature(StockTwin.__init__).parameters
+            keywords = [ours[name] for name in ConstraintKeywords._fields]
             merged = sorted([*cls._stock_signature.parameters.values(), *keywords], key=lambda p: p.kind)
             cls.__signature__ = inspect.Signature(merged)
 
@@ -141,22 +142,25 @@ class StockTwin(ConstrainedLayer):
     ) -> None:
         call = self._stock_signature.bind(*args, **kwargs)
         for name, value in call.arguments.items():
-            if name in SIZES + INFERABLE_SIZES:
-                call.arguments[name] = _checks.size(name, value, minimum=int(name in SIZES))
+            if name in SIZES:
+                call.arguments[name] = _checks.size(name, value)
+            elif name in INFERABLE_SIZES:
+                call.arguments[name] = _checks.size(name, value, minimum=0)
             elif name in ("kernel_size", "strides", "dilation"):
                 _checks.shape(name, value)
             elif name == "dtype":
                 call.arguments[name] = _checks.float_dtype(name, value)
         super().__init__(*call.args, **call.kwargs)
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        self._constrain(
+            ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        )
 
 
 class FeedforwardTwin(StockTwin):
-    """A twin that multiplies its one input by its `weight`."""
+    """A twin that multiplies its one input by its `weight`. It checks that input, and casts integers."""
 
-    @folds
     @needs_shapes
-    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_input(self, x, self.weight.dtype)
         inputs = in_current_mode(floating(x, self.weight.dtype))
-        return folded(super().hybrid_forward.__func__, self, F, inputs, weight, bias)
+        return super().hybrid_forward(F, inputs, weight, bias)

@@ -18,9 +18,20 @@ from .._kernels import TYPICAL_ROWS, first_slice
 
 
 def check_input(layer: Block, x: Tensor, dtype: Any = None) -> Shape | None:
-    """Refuse an empty input, or floats of another type than `dtype`. Returns the shape, if it is known.
+    """Refuse an empty input, or floats of another type than `dtype`, with an error that names `layer`.
 
     MXNet meets both too late: it may kill the process, or leave an error for the next call.
+
+    Returns
+    -------
+    tuple of int or None
+        The shape of `x`, if `describe` knows it.
+
+    Examples
+    --------
+    >>> check_input(mx.gluon.nn.Dense(2, prefix="head_"), mx.nd.ones((4, 3), dtype="float64"), "float32")
+    Traceback (most recent call last):
+    ValueError: head computes in float32, but its input is float64. Pass x.astype('float32')
     """
     shape, given = describe(x)
     if shape is not None and 0 in shape:
@@ -69,7 +80,8 @@ class ChecksInputs(Layer):
     @needs_shapes
     def _check_inputs(self, *inputs: Tensor) -> None:
         dtype = self.weight.dtype if hasattr(self, "weight") else None
-        shapes = [shape for shape in [check_input(self, x, dtype) for x in inputs] if shape is not None]
+        described = [check_input(self, x, dtype) for x in inputs]
+        shapes = [shape for shape in described if shape is not None]
         if len(shapes) < len(inputs):
             return
         self._check_shapes(*shapes)
@@ -85,7 +97,8 @@ class ChecksInputs(Layer):
     def _infer_widths(self, inputs: tuple[Tensor, ...]) -> None:
         widths = {}
         for (name, axis), x in zip(self._input_widths.items(), inputs):
-            shape = (known,) if (known := self._known_width(axis)) else describe(x, now=True).shape
+            known = self._known_width(axis)
+            shape = (known,) if known else describe(x, now=True).shape
             if not shape or 0 in shape:
                 raise ValueError(
                     f"{self.name} cannot infer {name} from an input of shape {shape}: give {name}"
@@ -98,10 +111,18 @@ class ChecksInputs(Layer):
 
 
 def floating(x: Tensor, dtype: Any) -> Tensor:
-    """`x` as a legacy tensor, cast to `dtype` unless it is known to hold floats."""
+    """`x` as a legacy tensor, cast to `dtype` unless it is known to hold floats.
+
+    Examples
+    --------
+    >>> floating(mx.nd.ones(2, dtype="int32"), "float32").dtype
+    <class 'numpy.float32'>
+    """
     x = legacy(x)
     given = describe(x).dtype
-    return x if given is not None and given.kind == "f" else operators(x).cast(x, dtype=dtype)
+    if given is not None and given.kind == "f":
+        return x
+    return operators(x).cast(x, dtype=dtype)
 
 
 def count_rows(x: Tensor, width: int) -> int:

@@ -15,7 +15,7 @@ from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
 from .._kernels import matmul
-from ..constraint import ManifoldClass
+from ..constraint import ConstraintKeywords, ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import Transfer, per_output
 from ._base import ConstrainedLayer
@@ -83,7 +83,9 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
         dtype = _checks.float_dtype("dtype", dtype)
         for name, shape in self._parameter_shapes().items():
             setattr(self, name, self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True))
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        self._constrain(
+            ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        )
 
     def _describe(self) -> str:
         return f"{type(self).__name__}({self.in_units or None} -> {self.units})"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,15 +13,16 @@ from mxnet.symbol import Symbol
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
-from .._gluon.parameter import ManifoldParameter, folds
+from .._gluon.folding import LazyWeight, folded_product_of
+from .._gluon.parameter import ManifoldParameter
 from .._gluon.tracing import needs_shapes
 from .._kernels import add_to_rows, linear
-from ..constraint import ManifoldClass
+from ..constraint import ConstraintKeywords, ManifoldClass
 from ..manifolds import Euclidean
 from ..transfers import Transfer, row_major
 from ._base import ConstrainedLayer
 from ._contraction import BilinearForm, is_trained
-from ._folding import effective, fold
+from ._folding import fold
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
 
 
@@ -81,7 +82,9 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
         # The default bias waits for the first width, which sets its scale.
         length = self.out_features if self.in1_features or bias_initializer else 0
         self.bias = self._parameter("bias", (length,), dtype, bias_initializer) if bias else None
-        self._constrain(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        self._constrain(
+            ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
+        )
 
     def _parameter(self, name: str, shape: Shape, dtype: Any, init: Any) -> ManifoldParameter:
         param = ManifoldParameter.adopt(
@@ -156,24 +159,42 @@ class ManifoldBilinear(_TwoInputs):
 
     _default_transfer = staticmethod(row_major)
 
-    @folds
     @needs_shapes
     def hybrid_forward(
-        self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Any, bias: Tensor | None = None
+        self, F: ModuleType, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
+        product = functools.partial(self._form(x1), weight=legacy(weight))
+        return self._over_leading_axes(product, x1, x2, bias)
+
+    def _form(self, x1: Tensor) -> BilinearForm:
+        return BilinearForm(self.weight.shape, count_rows(x1, self.in1_features), is_trained(self.weight))
+
+    def _over_leading_axes(
+        self, product: Callable[[Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """Apply `product`, which takes two matrices, to inputs with any leading axes, and add the bias."""
         first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
-        rows = count_rows(first, self.in1_features)
-        pair = first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features))
-        form = BilinearForm(self.weight.shape, rows, is_trained(self.weight))
-        if (mapping := fold(weight, rows, axis=0)) is not None:
-            y = mapping(form(*pair, weight.raw))
-        elif form.runs and (mapping := fold(weight, form.runs, axis=1)) is not None:
-            y = form.with_mapped_runs(*pair, weight.raw, mapping)
-        else:
-            y = form(*pair, effective(weight))
+        y = product(first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features)))
         if bias is not None:
-            y = add_to_rows(y, legacy(bias), (rows, self.out_features))
+            y = add_to_rows(y, legacy(bias), (count_rows(x1, self.in1_features), self.out_features))
         return as_kind(restore_leading_axes(y, first, second), is_numpy_kind(x1))
+
+
+@folded_product_of(ManifoldBilinear)
+def _bilinear(
+    layer: ManifoldBilinear, F: ModuleType, x1: Tensor, x2: Tensor, weight: LazyWeight, bias: Any = None
+) -> Tensor | None:
+    if weight.param.maps:
+        return None
+    form = layer._form(x1)
+    on_outputs = fold(weight, form.rows, axis=0)
+    if on_outputs is not None:
+        return layer._over_leading_axes(lambda a, b: on_outputs(form(a, b, weight.raw)), x1, x2, bias)
+    on_inputs = fold(weight, form.runs, axis=1) if form.runs else None
+    if on_inputs is not None:
+        product = functools.partial(form.with_mapped_runs, weight=weight.raw, mapping=on_inputs)
+        return layer._over_leading_axes(product, x1, x2, bias)
+    return None
 
 
 class ManifoldBiaffine(_TwoInputs):

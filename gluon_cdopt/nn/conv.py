@@ -9,38 +9,13 @@ from typing import Any
 from mxnet.gluon import nn
 
 from .. import _kernels
-from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._gluon import blocks
 from .._gluon.deconvolution import DefersGroups
-from .._gluon.parameter import Unmapped
-from .._gluon.stand_ins import folds_in
+from .._gluon.folding import LazyWeight, folded_product_of
 from ._base import FeedforwardTwin
-from ._folding import effective, fold
-from ._inputs import check_input
-
-
-@folds_in(blocks.Convolution)
-def _convolution(
-    stock: Any, layer: Any, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
-) -> Tensor:
-    """With few pixels, `A` of the weight costs more than the convolution, so it acts on each output pixel."""
-    shape, options = check_input(layer, x, weight.param.dtype), blocks.operator_options(layer)
-    (channels, *rest), mapping = weight.param.shape, None
-    if shape is not None and options["num_group"] == 1 and options["layout"][1] == "C":
-        rows = max(1, shape[0] * math.prod(shape[2:]) // math.prod(options["stride"]))
-        # Laying the output out by pixels, and back, takes two passes over it.
-        if _kernels.cheapest({"weight": math.prod(rest), "pixels": 2 * rows}) == "pixels":
-            mapping = fold(weight, rows, axis=0)
-    if mapping is None:
-        return stock(layer, F, x, in_current_mode(effective(weight)), bias)
-    raw = F.Convolution(legacy(x), weight.raw, name="fwd", **{**options, "no_bias": True})
-    pixels = raw.transpose((0, *range(2, len(rest) + 1), 1))
-    mapped = mapping(pixels.reshape((-1, channels)))
-    if bias is not None:
-        mapped = F.broadcast_add(mapped, legacy(bias).reshape((1, -1)))
-    y = F.reshape_like(mapped, pixels).transpose((0, len(rest), *range(1, len(rest))))
-    y = as_kind(y, is_numpy_kind(x))
-    return y if layer.act is None else layer.act(y)
+from ._folding import fold
+from ._inputs import check_input, floating
 
 
 class ManifoldConv1D(FeedforwardTwin, nn.Conv1D):
@@ -179,3 +154,31 @@ class ManifoldConv3DTranspose(FeedforwardTwin, DefersGroups, nn.Conv3DTranspose)
     >>> layer(mx.nd.ones((1, 2, 8, 8, 8))).shape
     (1, 4, 10, 10, 10)
     """
+
+
+@folded_product_of(blocks.Convolution, ManifoldConv1D, ManifoldConv2D, ManifoldConv3D)
+def _convolution(layer: Any, F: ModuleType, x: Tensor, weight: LazyWeight, bias: Any = None) -> Tensor | None:
+    """With few pixels, `A` of the weight costs more than the convolution, so it acts on each output pixel."""
+    shape = check_input(layer, x, weight.param.dtype)
+    options = blocks.operator_options(layer)
+    is_channels_first = options["layout"][1] == "C"
+    if weight.param.maps or shape is None or options["num_group"] > 1 or not is_channels_first:
+        return None
+    channels, *filter_shape = weight.param.shape
+    rows = max(1, shape[0] * math.prod(shape[2:]) // math.prod(options["stride"]))
+    # Laying the output out by pixels, and back, takes two passes over it.
+    if _kernels.cheapest({"weight": math.prod(filter_shape), "pixels": 2 * rows}) != "pixels":
+        return None
+    factor = fold(weight, rows, axis=0)
+    if factor is None:
+        return None
+    inputs = floating(x, weight.param.dtype)
+    product = F.Convolution(inputs, weight.raw, name="fwd", **{**options, "no_bias": True})
+    last_axis = len(shape) - 1
+    pixels = product.transpose((0, *range(2, last_axis + 1), 1))
+    y = factor(pixels.reshape((-1, channels)))
+    if bias is not None:
+        y = F.broadcast_add(y, legacy(bias).reshape((1, -1)))
+    y = F.reshape_like(y, pixels).transpose((0, last_axis, *range(1, last_axis)))
+    y = as_kind(y, is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)

@@ -8,50 +8,14 @@ from typing import Any
 from mxnet.gluon import nn
 from mxnet.ndarray import NDArray
 
-from .._arrays import Tensor, as_kind, in_current_mode, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
 from .._gluon import blocks
-from .._gluon.parameter import Unmapped, folds
-from .._gluon.stand_ins import folded, folds_in
+from .._gluon.folding import LazyWeight, folded_product_of
 from .._gluon.tracing import needs_shapes
 from .._kernels import MAX_ENTRIES_FOR_STOCK_DENSE, add_to_rows, trained_linear
 from ._base import FeedforwardTwin, StockTwin
-from ._folding import effective, fold
-from ._inputs import check_input, count_rows, restore_leading_axes
-
-
-@folds_in(nn.Dense)
-def _dense(
-    stock: Any, layer: nn.Dense, F: ModuleType, x: Tensor, weight: Unmapped, bias: Any = None
-) -> Tensor:
-    inputs, (units, width), flatten = legacy(x), weight.param.shape, blocks.flattens_input(layer)
-    check_input(layer, inputs, weight.param.dtype)
-    if isinstance(inputs, NDArray) and (inputs.size // len(inputs) if flatten else inputs.shape[-1]) != width:
-        raise ValueError(f"{layer.name} has in_units={width}, but its input has shape {inputs.shape}")
-    rows = count_rows(inputs, width)
-    mapping = fold(weight, rows, axis=0)
-    if mapping is None and max(rows, width) * units <= MAX_ENTRIES_FOR_STOCK_DENSE:
-        return stock(layer, F, x, in_current_mode(effective(weight)), bias)
-    samples = inputs if flatten else inputs.reshape((-1, width))
-    y = trained_linear(samples, weight.raw if mapping else effective(weight), (units, width), flatten)
-    y = mapping(y) if mapping else y
-    if bias is not None:
-        y = add_to_rows(y, legacy(bias), (rows, units))
-    y = as_kind(y if flatten else restore_leading_axes(y, inputs), is_numpy_kind(x))
-    return y if layer.act is None else layer.act(y)
-
-
-@folds_in(nn.Embedding)
-def _embedding(stock: Any, layer: nn.Embedding, F: ModuleType, x: Tensor, weight: Unmapped) -> Tensor:
-    check_input(layer, x)
-    constraint = weight.param.constraint
-    if not constraint.is_row_wise:
-        return stock(layer, F, x, in_current_mode(effective(weight)))
-    # Only the rows that are looked up need A.
-    options = {**blocks.operator_options(layer), "sparse_grad": blocks.has_sparse_gradient(weight.param)}
-    vectors = F.Embedding(legacy(x), weight.raw, name="fwd", **options)
-    rows = vectors.reshape((-1, constraint.weight_shape[1]))
-    mapped = constraint.for_rows(len(rows) if isinstance(rows, NDArray) else -1).A(rows)
-    return as_kind(F.reshape_like(mapped, vectors), is_numpy_kind(x))
+from ._folding import fold
+from ._inputs import check_input, count_rows, floating, restore_leading_axes
 
 
 class ManifoldDense(FeedforwardTwin, nn.Dense):
@@ -98,8 +62,51 @@ class ManifoldEmbedding(StockTwin, nn.Embedding):
     array([1., 1.], dtype=float32)
     """
 
-    @folds
     @needs_shapes
-    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Any) -> Tensor:
+    def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
         check_input(self, x)
-        return folded(super().hybrid_forward.__func__, self, F, x, weight)
+        return super().hybrid_forward(F, x, weight)
+
+
+@folded_product_of(nn.Dense, ManifoldDense)
+def _dense(layer: nn.Dense, F: ModuleType, x: Tensor, weight: LazyWeight, bias: Any = None) -> Tensor | None:
+    if weight.param.maps:
+        return None
+    units, width = weight.param.shape
+    flatten = blocks.flattens_input(layer)
+    check_input(layer, x, weight.param.dtype)
+    inputs = floating(x, weight.param.dtype)
+    if isinstance(inputs, NDArray):
+        given_width = inputs.size // len(inputs) if flatten else inputs.shape[-1]
+        if given_width != width:
+            raise ValueError(f"{layer.name} has in_units={width}, but its input has shape {inputs.shape}")
+    rows = count_rows(inputs, width)
+    factor = fold(weight, rows, axis=0)
+    if factor is None and max(rows, width) * units <= MAX_ENTRIES_FOR_STOCK_DENSE:
+        return None
+    samples = inputs if flatten else inputs.reshape((-1, width))
+    if factor is None:
+        y = trained_linear(samples, weight.effective(), (units, width), flatten)
+    else:
+        y = factor(trained_linear(samples, weight.raw, (units, width), flatten))
+    if bias is not None:
+        y = add_to_rows(y, legacy(bias), (rows, units))
+    if not flatten:
+        y = restore_leading_axes(y, inputs)
+    y = as_kind(y, is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)
+
+
+@folded_product_of(nn.Embedding, ManifoldEmbedding)
+def _embedding(layer: nn.Embedding, F: ModuleType, x: Tensor, weight: LazyWeight) -> Tensor | None:
+    """Where each row is constrained by itself, only the rows that are looked up need `A`."""
+    check_input(layer, x)
+    constraint = weight.param.constraint
+    if weight.param.maps or not constraint.is_row_wise:
+        return None
+    options = {**blocks.operator_options(layer), "sparse_grad": blocks.has_sparse_gradient(weight.param)}
+    vectors = F.Embedding(legacy(x), weight.raw, name="fwd", **options)
+    rows = vectors.reshape((-1, constraint.weight_shape[1]))
+    count = len(rows) if isinstance(rows, NDArray) else -1
+    effective_rows = constraint.for_rows(count).A(rows)
+    return as_kind(F.reshape_like(effective_rows, vectors), is_numpy_kind(x))

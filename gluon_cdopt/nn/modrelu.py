@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _checks
 from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
-from .._gluon.blocks import adopt_parameters
+from .._gluon.attaching import adopt_parameters
 from .._gluon.tracing import describe, needs_shapes
 from .._kernels import first_slice
 from ._inputs import ChecksInputs, check_input, floating

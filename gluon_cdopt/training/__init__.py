@@ -1,1 +1,1 @@
-"""A training step, from top to bottom."""
+"""The trainer that keeps constrained weights on their manifolds, and Muon. A step starts in `trainer.py`."""

@@ -1,159 +1,239 @@
-"""Weights that step together."""
+"""A *group* is what the optimizer updates in one call: one parameter, or a stack of small equal ones."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from .._arrays import legacy
 from .._gluon.blocks import has_sparse_gradient
-from .._gluon.parameter import is_restored, stored, stored_gradient
-from .._gluon.updater import set_rows
+from .._gluon.parameter import is_restored, raw_array
 from .._host import View
 from ..constraint import Constraint
 from ..manifolds import Manifold
 
-# Starting an operator for each small weight costs more than its arithmetic, so equal ones are stacked:
-# if each has at most this many entries,
+# Starting an operator for each small weight costs more than its arithmetic, so equal ones are stacked.
 MAX_ENTRIES_TO_STACK = 2**14
-# if there are enough to pay for joining and splitting them,
+# Fewer than this do not pay for joining and splitting them.
 MIN_WEIGHTS_IN_STACK = 4
-# and up to this many entries in all, which stay in the cache.
+# A stack of this size stays in the cache.
 MAX_ENTRIES_IN_STACK = 2**18
 
 
-def _kept_constraint(param: Parameter) -> Constraint | None:
-    return param.constraint if is_restored(param) else None
-
-
-def traits(param: Parameter) -> tuple[Any, ...]:
-    """All that decides which group `param` is in, but for its shape. Its constraint comes last."""
-    return param.dtype, param.lr_mult, param.wd_mult, has_sparse_gradient(param), _kept_constraint(param)
-
-
-def grouped(params: list[Parameter]) -> list[Group]:
-    groups: list[list[Parameter]] = []
-    alike: dict[Any, list[list[Parameter]]] = {}
-    for param in params:
-        *plain, is_sparse, own = traits(param)
-        size = math.prod(param.shape)
-        if is_sparse or not param.shape or size > MAX_ENTRIES_TO_STACK or not (own is None or own.can_stack):
-            groups.append([param])
-            continue
-        candidates = alike.setdefault((tuple(param.shape), *plain, own and (own.name, own.layout)), [])
-        for group in candidates:
-            has_room = (len(group) + 1) * size <= MAX_ENTRIES_IN_STACK
-            if has_room and (own is None or own.matches(group[0].constraint)):
-                group.append(param)
-                break
-        else:
-            groups.append([param])
-            candidates.append(groups[-1])
-    stacks = [group for group in groups if len(group) >= MIN_WEIGHTS_IN_STACK]
-    singles = [[param] for group in groups if len(group) < MIN_WEIGHTS_IN_STACK for param in group]
-    return list(map(Group, stacks + singles))
-
-
 class Group:
-    """One parameter, or a stack of small equal ones along a new first axis.
-
-    During a step it holds its first context's `weight` and `gradient`. If it is kept on a manifold, it also
-    shows them as a list of NumPy *variables* of `manifold`, and `start` holds those that the step began at.
-    Of a table with a sparse gradient, the variable is just the `rows` that the batch looked up.
-    """
+    """During a step it holds a `weight` and a `gradient`. Those of a stack have a new first axis."""
 
     weight: NDArray
     gradient: NDArray
-    momentum: NDArray
-    manifold: Manifold
 
     def __init__(self, params: list[Parameter]) -> None:
-        self.params, self.constraint = params, _kept_constraint(params[0])
-        self.rows: NDArray | None = None
-        self.start: list[np.ndarray] = []
+        self.params = params
         self.is_sparse = has_sparse_gradient(params[0])
         self._views: dict[str, list[View]] = {}
-        if (constraint := self.constraint) is not None:
-            is_batch = constraint.can_stack and len(params) * constraint.gates > 1
-            self._is_reshape = constraint.is_reshape
-            self._whole = constraint.for_stack(len(params)) if is_batch else constraint.working_manifold
 
-    def _joined(self, arrays: list[NDArray]) -> NDArray:
-        return mx.nd.stack(*arrays) if len(arrays) > 1 else arrays[0]
-
-    def load(self, context: int = 0) -> None:
-        """Take up the arrays. What is written to a stack's `weight` counts only after `store`."""
-        self.gradient = self._joined([stored_gradient(param, context) for param in self.params])
-        self.weight = self._joined(list(map(stored, self.params)))
+    def load(self, context: int) -> None:
+        """Take the first context's weights, and the gradients of the context with this index."""
+        self.gradient = stacked([legacy(param._grad[context]) for param in self.params])
+        self.weight = stacked([raw_array(param) for param in self.params])
 
     def store(self) -> None:
+        """Write a stack back to its parameters. A single weight was updated in place."""
         if len(self.params) > 1:
-            weights = list(map(stored, self.params))
+            weights = [raw_array(param) for param in self.params]
             mx.nd.split(self.weight, len(weights), axis=0, squeeze_axis=True, out=weights)
 
-    def remember_start(self, moves_only_given_rows: bool) -> None:
-        assert self.constraint is not None
-        # `share` is the part of the tolerance that each member of a variable may use.
-        self.rows, self.manifold, self.share = None, self._whole, self.constraint.gates**-0.5
-        if self.is_sparse:
-            if moves_only_given_rows and self.constraint.is_row_wise and self.gradient.indices.size:
-                self.rows = self.gradient.indices
-                self.manifold, self.share = self.constraint.for_rows(len(self.rows)), len(self.weight) ** -0.5
-            elif not moves_only_given_rows or self.gradient.indices.size:
-                self.gradient = self.gradient.tostype("default")
-        variables = self.variables("weight")
-        if [X.shape for X in variables] != [X.shape for X in self.start]:
-            self.start = list(map(np.empty_like, variables))  # Fresh memory costs more than the copy.
-        for kept, X in zip(self.start, variables):
-            kept[...] = X
-
-    def _viewed(self, name: str, arrays: list[NDArray]) -> list[View]:
-        views = self._views.get(name)
-        if not views or views[0].array is not arrays[0]:
-            views = self._views[name] = list(map(View, arrays))
-        return views
+    def copy_to_other_contexts(self) -> None:
+        for param in self.params:
+            first, *others = param._data
+            for other in others:
+                first.copyto(other)
 
     def squared_gradient_norm(self) -> float:
         values = self.gradient.data if self.is_sparse else self.gradient
-        return (
-            self._viewed("screened", [values])[0].sum_of_squares() if not self.is_sparse or values.size else 0
-        )
+        if self.is_sparse and not values.size:
+            return 0
+        (view,) = self._views_of("screened", [values])
+        return view.sum_of_squares()
 
-    def variables(self, name: str, is_shared: bool = True) -> list[np.ndarray]:
-        """Those of "weight", "gradient" or "momentum". What is written to them counts after `write_back`."""
-        assert self.constraint is not None
+    def _views_of(self, name: str, arrays: list[NDArray]) -> list[View]:
+        """NumPy views of `arrays`, kept under `name` for as long as the arrays stay the same."""
+        views = self._views.get(name)
+        if not views or views[0].array is not arrays[0]:
+            views = self._views[name] = [View(array) for array in arrays]
+        return views
+
+
+class ConstrainedGroup(Group):
+    """A group that also shows its arrays as a list of NumPy *variables* of `manifold`.
+
+    Of a table with a sparse gradient, the variable is just the `rows` that the batch looked up.
+    """
+
+    direction: NDArray
+
+    def __init__(self, params: list[Parameter]) -> None:
+        super().__init__(params)
+        self.constraint: Constraint = params[0].constraint
+        self._is_reshape = self.constraint.is_reshape
+        if self.constraint.can_stack and len(params) * self.constraint.gates > 1:
+            self._whole_manifold = self.constraint.for_stack(len(params))
+        else:
+            self._whole_manifold = self.constraint.working_manifold
+        self.manifold = self._whole_manifold
+        self.rows: NDArray | None = None
+        # The variables as they were before the step.
+        self.start: list[np.ndarray] = []
+
+    @property
+    def has_gradient(self) -> bool:
+        """False if a sparse gradient has no row."""
+        return self.rows is not None or self.gradient.stype == "default"
+
+    @property
+    def share_of_tolerance(self) -> float:
+        """The part of a weight's tolerance that each of its gates, or rows, may use."""
+        parts = self.constraint.gates if self.rows is None else len(self.weight)
+        return parts**-0.5
+
+    def remember_start(self, moves_only_given_rows: bool) -> None:
+        if self.is_sparse:
+            self._choose_rows(moves_only_given_rows)
+        variables = self.variables("weight")
+        if [X.shape for X in variables] != [X.shape for X in self.start]:
+            self.start = [np.empty_like(X) for X in variables]  # Fresh memory costs more than the copy.
+        for start, X in zip(self.start, variables):
+            start[...] = X
+
+    def _choose_rows(self, moves_only_given_rows: bool) -> None:
+        indices = self.gradient.indices
+        if moves_only_given_rows and indices.size and self.constraint.is_row_wise:
+            self.rows = indices
+            self.manifold = self.constraint.for_rows(len(indices))
+            return
+        self.rows = None
+        self.manifold = self._whole_manifold
+        if indices.size or not moves_only_given_rows:
+            self.gradient = self.gradient.tostype("default")
+
+    def return_to_start(self) -> None:
+        for start, X in zip(self.start, self.variables("weight")):
+            X[...] = start
+        self.write_back("weight")
+
+    def variables(self, name: str, may_have_readers: bool = True) -> list[np.ndarray]:
+        """Those of "weight", "gradient" or "direction". A write to them counts after `write_back`."""
         array = getattr(self, name)
         if self.rows is not None:
             arrays = [array.take(self.rows) if array.stype == "default" else array.data]
         else:
-            array = array.tostype("default") if self.is_sparse and array.stype != "default" else array
+            if self.is_sparse and array.stype != "default":
+                array = array.tostype("default")
             arrays = [array] if self._is_reshape else self.constraint.variables(array.copy())
         shape = (-1, *self.manifold.var_shape)
-        return [X for view in self._viewed(name, arrays) for X in view.read(is_shared).reshape(shape)]
+        views = self._views_of(name, arrays)
+        return [X for view in views for X in view.read(may_have_readers).reshape(shape)]
 
     def write_back(self, name: str) -> None:
-        assert self.constraint is not None
         array, views = getattr(self, name), self._views[name]
         for view in views:
             view.write_back()
-        if self.rows is None:
-            if not self._is_reshape:
-                self.constraint.weight([view.array for view in views]).copyto(array)
-        elif array.stype == "default":
-            set_rows(array, self.rows, views[0].array)
-        else:
-            mx.nd.sparse.row_sparse_array((views[0].array, self.rows), array.shape, array.context).copyto(
-                array
-            )
+        if self.rows is not None:
+            _set_rows(array, self.rows, views[0].array)
+        elif not self._is_reshape:
+            self.constraint.weight([view.array for view in views]).copyto(array)
 
-    def pieces(self, old: np.ndarray, new: np.ndarray) -> Iterator[tuple[Parameter, Manifold, Any, Any]]:
-        """Both ends of a variable's step, for each gate of each parameter in it, with their manifold."""
-        assert self.constraint is not None
-        single = self.constraint.working_manifold if self.rows is None else self.manifold
-        for place, (start, end) in enumerate(zip(*(X.reshape(-1, *single.var_shape) for X in (old, new)))):
-            yield self.params[place // self.constraint.gates], single, start, end
+    def members(self, start: np.ndarray, end: np.ndarray) -> Iterator[tuple[Parameter, Manifold, Any, Any]]:
+        """Split both ends of a variable's step, into one pair for each gate of each parameter."""
+        manifold = self.constraint.working_manifold if self.rows is None else self.manifold
+        shape = (-1, *manifold.var_shape)
+        for place, (own_start, own_end) in enumerate(zip(start.reshape(shape), end.reshape(shape))):
+            yield self.params[place // self.constraint.gates], manifold, own_start, own_end
+
+
+def stacked(arrays: list[NDArray]) -> NDArray:
+    return mx.nd.stack(*arrays) if len(arrays) > 1 else arrays[0]
+
+
+def _set_rows(table: NDArray, indices: NDArray, rows: NDArray) -> None:
+    if table.stype != "default":
+        mx.nd.sparse.row_sparse_array((rows, indices), table.shape, table.context).copyto(table)
+        return
+    # ``table[indices] = rows`` would build an index for every entry.
+    places = indices.reshape((1, -1))
+    mx.nd._internal._scatter_set_nd(lhs=table, rhs=rows, indices=places, shape=table.shape, out=table)
+
+
+class Grouping:
+    """A trainer's groups, which are kept until a parameter changes in a way that bears on them."""
+
+    def __init__(self) -> None:
+        self._traits: list[tuple[Parameter, _Traits]] = []
+        self._groups: list[Group] = []
+
+    def load(self, params: list[Parameter], context: int = 0) -> list[Group]:
+        traits = [(param, _traits_of(param)) for param in params]
+        if traits != self._traits:
+            self._groups = _form_groups(params)
+            self._traits = traits
+        for group in self._groups:
+            group.load(context)
+        return self._groups
+
+
+class _Traits(NamedTuple):
+    """All that decides which group a parameter is in, but for its shape."""
+
+    dtype: Any
+    lr_mult: float
+    wd_mult: float
+    is_sparse: bool
+    constraint: Constraint | None
+
+
+def _traits_of(param: Parameter) -> _Traits:
+    constraint = param.constraint if is_restored(param) else None
+    return _Traits(param.dtype, param.lr_mult, param.wd_mult, has_sparse_gradient(param), constraint)
+
+
+def _form_groups(params: list[Parameter]) -> list[Group]:
+    candidates: list[list[Parameter]] = []
+    by_kind: dict[Any, list[list[Parameter]]] = {}
+    for param in params:
+        if not _can_stack(param):
+            candidates.append([param])
+            continue
+        similar = by_kind.setdefault(_kind(param), [])
+        stack = next((stack for stack in similar if _can_join(param, stack)), None)
+        if stack is None:
+            stack = []
+            similar.append(stack)
+            candidates.append(stack)
+        stack.append(param)
+    stacks = [stack for stack in candidates if len(stack) >= MIN_WEIGHTS_IN_STACK]
+    singles = [[param] for stack in candidates if len(stack) < MIN_WEIGHTS_IN_STACK for param in stack]
+    return [ConstrainedGroup(each) if is_restored(each[0]) else Group(each) for each in stacks + singles]
+
+
+def _can_stack(param: Parameter) -> bool:
+    if has_sparse_gradient(param) or not param.shape or math.prod(param.shape) > MAX_ENTRIES_TO_STACK:
+        return False
+    return not is_restored(param) or param.constraint.can_stack
+
+
+def _kind(param: Parameter) -> Any:
+    """What the members of a stack have in common, as far as that can be hashed."""
+    traits = _traits_of(param)
+    manifold = None if traits.constraint is None else (traits.constraint.name, traits.constraint.layout)
+    return tuple(param.shape), traits.dtype, traits.lr_mult, traits.wd_mult, manifold
+
+
+def _can_join(param: Parameter, stack: list[Parameter]) -> bool:
+    if (len(stack) + 1) * math.prod(param.shape) > MAX_ENTRIES_IN_STACK:
+        return False
+    return not is_restored(param) or param.constraint.matches(stack[0].constraint)

@@ -13,12 +13,13 @@ from mxnet.ndarray import NDArray
 from .. import _checks
 from .._gluon.blocks import has_sparse_gradient
 from .._gluon.parameter import is_constrained
-from .._host import editing
+from .._host import editing, on_host
 from ..constraint import Constraint
 
 DEFAULT_RATE = 0.02
 # Jordan et al. (2024): five passes of a s + b s^3 + c s^5 take each singular value s above 0.002 near 1.
-PASSES, QUINTIC = 5, (3.4445, -4.775, 2.0315)
+PASSES = 5
+QUINTIC = (3.4445, -4.775, 2.0315)
 
 
 @mx.optimizer.Optimizer.register
@@ -26,7 +27,8 @@ class Muon(mx.optimizer.Optimizer):
     """Orthogonalized momentum for matrices (Jordan et al. 2024), and Adam for the rest. Its name is "muon".
 
     A matrix steps along its Nesterov momentum with the singular values brought near 1, so the spectral
-    norm of a step is about `learning_rate`. A constrained weight's matrices are those of its layout, each
+    norm of a step is about `learning_rate`, whatever the matrix's shape. A matrix whose gradient is all
+    zeros takes no such step. A constrained weight's matrices are those of its layout, each
     gate and each member of a batch by itself. Any other weight is one matrix, with a row for each index
     of its first axis. Vectors, tables, probabilities and hyperbolic points take Adam's step.
 
@@ -78,9 +80,11 @@ class Muon(mx.optimizer.Optimizer):
             learning_rate = DEFAULT_RATE
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.momentum = _decay_rate("momentum", momentum)
-        self.beta1, self.beta2 = _decay_rate("beta1", beta1), _decay_rate("beta2", beta2)
+        self.beta1 = _decay_rate("beta1", beta1)
+        self.beta2 = _decay_rate("beta2", beta2)
         self.adam_ratio = _checks.number("adam_ratio", adam_ratio, allow_zero=True)
-        self.epsilon, self.lazy_update = _checks.number("epsilon", epsilon), lazy_update
+        self.epsilon = _checks.number("epsilon", epsilon)
+        self.lazy_update = lazy_update
         try:
             self.tables = re.compile(tables)
         except (re.error, TypeError) as error:
@@ -128,13 +132,17 @@ class Muon(mx.optimizer.Optimizer):
         return len(manifold.var_shape) >= 2 and min(manifold.var_shape[-2:]) > 1 and not holds_points
 
     def _direction(self, index: Any, grad: NDArray, average: NDArray, scaling: dict[str, float]) -> NDArray:
+        """Update the momentum, `average`, and return the orthogonalized direction of the step."""
         # With these, the operator gives momentum * average + gradient, rescaled and clipped, in one pass.
-        carry = {"lr": -1, "wd": self.momentum - 1, "lazy_update": False, **scaling}
-        mx.nd.sgd_update(average, grad, out=average, **carry)
-        ahead = mx.nd.sgd_update(average, grad, **carry)
-        if (constraint := self._constraint(index)) is None:
-            return _orthogonalized(ahead.flatten()).reshape(grad.shape)
-        return constraint.weight([_orthogonalized(variable) for variable in constraint.variables(ahead)])
+        options = {"lr": -1, "wd": self.momentum - 1, "lazy_update": False, **scaling}
+        mx.nd.sgd_update(average, grad, out=average, **options)
+        nesterov = mx.nd.sgd_update(average, grad, **options)
+        grad = grad if grad.stype == "default" else grad.tostype("default")
+        constraint = self._constraint(index)
+        if constraint is None:
+            return _orthogonalized(nesterov.flatten(), grad.reshape((len(grad), -1))).reshape(grad.shape)
+        pairs = zip(constraint.variables(nesterov), constraint.variables(grad))
+        return constraint.weight([_orthogonalized(matrices, gradients) for matrices, gradients in pairs])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if protocol == 0:  # How a distributed kvstore sends an optimizer to its servers.
@@ -152,8 +160,12 @@ def _decay_rate(name: str, value: Any) -> float:
     return rate
 
 
-def _orthogonalized(matrices: NDArray) -> NDArray:
-    """The same singular vectors over the last two axes, with singular values near 1. Zero stays zero."""
+def _orthogonalized(matrices: NDArray, gradients: NDArray) -> NDArray:
+    """The same singular vectors over the last two axes, with singular values near 1. It works in place.
+
+    A matrix with no gradient becomes zero. Its momentum only fades, and would give full steps for ever.
+    """
+    has_gradient = on_host([gradients])[0].any(axis=(-2, -1), keepdims=True)
     with editing(matrices) as values:
         wide = values if values.shape[-2] <= values.shape[-1] else values.swapaxes(-1, -2)
         X = wide.astype(np.result_type(wide.dtype, np.float32), copy=False)
@@ -164,11 +176,13 @@ def _orthogonalized(matrices: NDArray) -> NDArray:
         squared_norms = np.einsum("...ii", G)[..., None, None] + tiny
         G /= squared_norms
         # The passes act on the small Gram matrix, and their product then acts once on X.
-        (a, b, c), identity = QUINTIC, np.eye(G.shape[-1], dtype=G.dtype)
+        a, b, c = QUINTIC
+        identity = np.eye(G.shape[-1], dtype=G.dtype)
         product = None
         for remaining in reversed(range(PASSES)):
             factor = a * identity + b * G + c * (G @ G)
             product = factor if product is None else factor @ product
-            G = factor @ G @ factor if remaining else G
-        wide[...] = (product / np.sqrt(squared_norms)) @ X
+            if remaining:
+                G = factor @ G @ factor
+        wide[...] = (product * (has_gradient / np.sqrt(squared_norms))) @ X
     return matrices

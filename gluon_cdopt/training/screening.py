@@ -1,16 +1,15 @@
-"""Gradients that must not reach the optimizer."""
+"""Gradients that must not reach the optimizer. It squares them, and a state that overflows never recovers."""
 
 from __future__ import annotations
 
 import math
 
-import mxnet as mx
 import numpy as np
+from mxnet import optimizer as stock
 from mxnet.gluon import Parameter
 
-from .._gluon.parameter import stored
+from .._gluon.parameter import raw_array
 from .group import Group
-from .optimizers import squares_in_own_dtype
 
 # A weight with an entry beyond this has diverged, and a later batch will not mend it.
 DIVERGED = 1e9
@@ -18,15 +17,16 @@ DIVERGED = 1e9
 HARMLESS = 255
 
 
-def unusable(groups: list[Group], optimizer: mx.optimizer.Optimizer) -> dict[Parameter, str]:
+def unusable(groups: list[Group], optimizer: stock.Optimizer) -> dict[Parameter, str]:
     """What is wrong with each parameter's gradient that is not finite, or whose square is not."""
     not_finite, too_large = {}, {}
     for group in groups:
-        if (length := math.sqrt(group.squared_gradient_norm()) * optimizer.rescale_grad) <= HARMLESS:
+        norm = math.sqrt(group.squared_gradient_norm()) * optimizer.rescale_grad
+        if norm <= HARMLESS:
             continue
-        # Optimizers square the gradient, and a state that has overflowed never recovers.
-        dtype = np.result_type(group.params[0].dtype, "f2" if squares_in_own_dtype(optimizer) else "f4")
-        if length <= (limit := math.sqrt(np.finfo(dtype).max)):
+        dtype = _dtype_of_squares(group.params[0], optimizer)
+        limit = math.sqrt(np.finfo(dtype).max)
+        if norm <= limit:
             continue
         gradient = group.gradient.data if group.is_sparse else group.gradient
         for param, values in zip(group.params, gradient.asnumpy().reshape(len(group.params), -1)):
@@ -38,13 +38,22 @@ def unusable(groups: list[Group], optimizer: mx.optimizer.Optimizer) -> dict[Par
     return {**not_finite, **too_large}
 
 
-def refusal(param: Parameter, cause: str, trained: list[Parameter]) -> FloatingPointError:
-    for other in trained:
-        largest = float(np.abs(stored(other).asnumpy()).max())
+def _dtype_of_squares(param: Parameter, optimizer: stock.Optimizer) -> np.dtype:
+    has_no_squares = isinstance(optimizer, (stock.SGD, stock.NAG, stock.Signum))
+    if optimizer.multi_precision or has_no_squares:
+        return np.result_type(param.dtype, np.float32)
+    return np.dtype(param.dtype)
+
+
+def refusal(causes: dict[Parameter, str], groups: list[Group]) -> FloatingPointError:
+    """The error for what `unusable` found. It blames the batch only if no weight has diverged."""
+    param, cause = next(iter(causes.items()))
+    for weight in (weight for group in groups for weight in group.params):
+        largest = float(np.abs(raw_array(weight).asnumpy()).max())
         if not largest <= DIVERGED:
             state = f"has diverged, to {largest:.3g}" if math.isfinite(largest) else "is not finite"
             return FloatingPointError(
-                f"the weight {other.name} {state}, and the gradient of {param.name} {cause}. "
+                f"the weight {weight.name} {state}, and the gradient of {param.name} {cause}. "
                 "Nothing was updated. Resume from a checkpoint, with a lower learning rate"
             )
     return FloatingPointError(

@@ -1,116 +1,155 @@
-"""A training step from top to bottom."""
+"""What a step does to the weights, once `ManifoldTrainer` has accepted the batch."""
 
 from __future__ import annotations
 
 import mxnet as mx
 import numpy as np
+from mxnet import optimizer as stock
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from .._arrays import from_numpy
-from .._gluon.updater import StackingUpdater
 from .._kernels import norm
 from ..errors import InfeasibleWeightError
 from ..manifolds import Manifold
 from ..manifolds.base import MAX_CORRECTION, row_products
-from ..manifolds.restoring import RoundingError, restored
-from . import optimizers
-from .group import Group
+from ..manifolds.restoring import RoundingError, project_if_needed
+from .group import ConstrainedGroup, Group
+from .muon import Muon
+from .updater import ENTRYWISE, StackingUpdater
 
 MAX_STEP_HALVINGS = 8
+# These optimizers give each entry a rate of its own, and apply it to the momentum, their first state.
+SCALE_MOMENTUM = (stock.Adam, stock.Adamax, stock.Nadam, stock.LAMB, Muon)
+# These do too, and apply it to the gradient. An optimizer that is in neither list is taken as it is.
+SCALE_GRADIENT = (stock.RMSProp, stock.AdaGrad, stock.AdaDelta, stock.FTML, stock.Ftrl, stock.Signum)
 
 
 def take_step(groups: list[Group], updater: StackingUpdater, max_step: float, tolerance: float) -> None:
-    """Step loaded groups whose gradients have been screened. An exception puts back the constrained ones."""
-    optimizer, kept = updater.optimizer, [group for group in groups if group.constraint is not None]
-    decayed = []
-    for group in kept:
-        group.remember_start(optimizers.moves_only_given_rows(optimizer))
-        decayed += _add_decay(group, optimizer)
+    """Step the first context's weights. An exception puts the constrained ones back."""
+    if not groups:
+        return
+    optimizer = updater.optimizer
+    constrained = [group for group in groups if isinstance(group, ConstrainedGroup)]
+    already_decayed = []
+    for group in constrained:
+        group.remember_start(_moves_only_given_rows(optimizer))
+        if _takes_over_decay(group, optimizer):
+            _add_decay_to_gradient(group, optimizer)
+            already_decayed += group.params
         _convert_to_metric(group)
     try:
-        steps = [(group.params, group.gradient, group.weight) for group in groups]
-        updater.update(steps, without_decay=decayed)
-        for group in kept:
-            ends = group.variables("weight", is_shared=not updater.is_entrywise)
-            _even_out_rates(group, ends, updater)
-            _cap_and_restore(group, ends, max_step * group.params[0].lr_mult, tolerance * group.share)
+        updater.update(groups, without_decay=already_decayed)
+        for group in constrained:
+            # An entrywise optimizer reads no weight after it has written it.
+            ends = group.variables("weight", may_have_readers=not updater.is_entrywise)
+            _keep_direction(group, ends, updater)
+            _cap_and_restore(group, ends, max_step, tolerance)
             group.write_back("weight")
-    except BaseException:  # A notebook's stop button too.
-        for group in kept:
-            for old, new in zip(group.start, group.variables("weight")):
-                new[...] = old
-            group.write_back("weight")
+    except BaseException:  # That includes a notebook's stop button.
+        for group in constrained:
+            group.return_to_start()
         raise
-    for group in groups:
-        group.store()
+    for updated in groups:
+        updated.store()
 
 
-def _add_decay(group: Group, optimizer: mx.optimizer.Optimizer) -> list[Parameter]:
-    """Put weight decay in the gradient, as a loss on the effective weight. Returns the weights so served.
+def _moves_only_given_rows(optimizer: stock.Optimizer) -> bool:
+    """Whether a sparse gradient leaves a table's other rows alone."""
+    is_known = type(optimizer) in (stock.SGD, stock.Adam, stock.AdaGrad, Muon)
+    return is_known and getattr(optimizer, "lazy_update", True)
 
-    On the raw weight it would point partly off the manifold, and move the optimum.
+
+def _takes_over_decay(group: ConstrainedGroup, optimizer: stock.Optimizer) -> bool:
+    """Whether we apply weight decay in place of the optimizer, whose decay of `W` would move the optimum.
+
+    An optimizer with a decoupled decay keeps it, unless a later stage of the step would discard it.
     """
-    manifold, decay = group.manifold, optimizer.wd * group.params[0].wd_mult
-    if not decay or not (manifold.has_constant_norm or optimizers.needs_decay_added(optimizer, manifold)):
-        return []
-    if not manifold.has_constant_norm and optimizer.rescale_grad and _has_gradient(group):
-        group.gradient = group.gradient.copy()
-        for start, gradient in zip(group.start, group.variables("gradient")):
-            X = from_numpy(start, ctx=mx.cpu())
-            X.attach_grad()
-            with mx.autograd.record():
-                loss = manifold.A(X).square()
-            loss.backward()
-            gradient += decay / (2 * optimizer.rescale_grad) * X.grad.asnumpy()
-        group.write_back("gradient")
-    return group.params
+    if not optimizer.wd * group.params[0].wd_mult:
+        return False
+    manifold = group.manifold
+    return (
+        manifold.has_constant_norm
+        or type(optimizer) in ENTRYWISE
+        or manifold.has_own_metric
+        or _changes_direction(optimizer, manifold)
+    )
 
 
-def _has_gradient(group: Group) -> bool:
-    return group.rows is not None or group.gradient.stype == "default"
-
-
-def _convert_to_metric(group: Group) -> None:
-    if group.manifold.has_own_metric and _has_gradient(group):
-        group.gradient = group.gradient.copy()
-        for start, gradient in zip(group.start, group.variables("gradient", is_shared=False)):
-            gradient[...] = group.manifold.riemannian_gradient(start, gradient)
-        group.write_back("gradient")
-
-
-def _even_out_rates(group: Group, ends: list[np.ndarray], updater: StackingUpdater) -> None:
-    """Keep, of each block's step, the part along the momentum that the optimizer scaled entry by entry.
-
-    At an optimum on a boundary the gradient points straight out. Once turned, it would lead away.
-    """
-    if not (optimizers.turns_steps(updater.optimizer, group.manifold) and _has_gradient(group)):
+def _add_decay_to_gradient(group: ConstrainedGroup, optimizer: stock.Optimizer) -> None:
+    """Add the gradient of ``wd / 2 * ||A(W)||^2``. On a set of constant norm, that is zero."""
+    if group.manifold.has_constant_norm or not optimizer.rescale_grad or not group.has_gradient:
         return
-    momentum = optimizers.momentum(updater, group.params)
-    group.momentum = group.gradient if momentum is None else momentum
-    for variables in zip(group.start, ends, group.variables("momentum")):
-        old, new, direction = (X.reshape(-1, group.manifold.block_size) for X in variables)
-        new -= old
-        squares, overlaps = row_products(direction, direction), row_products(new, direction)
-        np.multiply(direction, np.where(squares == 0, 0, -np.abs(overlaps) / squares), out=new)
-        new += old
+    decay = optimizer.wd * group.params[0].wd_mult
+    group.gradient = group.gradient.copy()
+    for start, gradient in zip(group.start, group.variables("gradient")):
+        X = from_numpy(start, ctx=mx.cpu())
+        X.attach_grad()
+        with mx.autograd.record():
+            loss = group.manifold.A(X).square()
+        loss.backward()
+        gradient += decay / (2 * optimizer.rescale_grad) * X.grad.asnumpy()
+    group.write_back("gradient")
 
 
-def _cap_and_restore(group: Group, ends: list[np.ndarray], fraction: float, tolerance: float) -> None:
-    for old, new in zip(group.start, ends):
-        if (end := group.manifold.retract(old, new, fraction, tolerance)) is None:
-            for param, manifold, start, capped in group.pieces(old, new):
-                capped[...] = _halved_until_feasible(param, manifold, start, capped, tolerance).asnumpy()
-        elif end is not new:
-            new[...] = end
+def _convert_to_metric(group: ConstrainedGroup) -> None:
+    if not (group.manifold.has_own_metric and group.has_gradient):
+        return
+    group.gradient = group.gradient.copy()
+    for start, gradient in zip(group.start, group.variables("gradient", may_have_readers=False)):
+        gradient[...] = group.manifold.riemannian_gradient(start, gradient)
+    group.write_back("gradient")
 
 
-def _halved_until_feasible(
+def _changes_direction(optimizer: stock.Optimizer, manifold: Manifold) -> bool:
+    """Whether the optimizer's rate for each entry would move the optimum on this set."""
+    if not manifold.one_rate_per_block:
+        return False
+    if isinstance(optimizer, Muon) and manifold.is_spectral:  # It keeps the gradient's singular vectors.
+        return False
+    return isinstance(optimizer, SCALE_MOMENTUM + SCALE_GRADIENT)
+
+
+def _keep_direction(group: ConstrainedGroup, ends: list[np.ndarray], updater: StackingUpdater) -> None:
+    """Adam scales each entry by its own rate, which changes the step's direction.
+
+    At a boundary that moves the optimum, so we keep only the part of each block's step that lies along
+    the momentum; or along the gradient, for an optimizer that has no momentum.
+    """
+    if not (_changes_direction(updater.optimizer, group.manifold) and group.has_gradient):
+        return
+    has_momentum = isinstance(updater.optimizer, SCALE_MOMENTUM)
+    group.direction = updater.first_state(group.params) if has_momentum else group.gradient
+    for variables in zip(group.start, ends, group.variables("direction")):
+        start, end, direction = (X.reshape(-1, group.manifold.block_size) for X in variables)
+        step = np.subtract(end, start, out=end)
+        squares = row_products(direction, direction)
+        lengths = np.where(squares == 0, 0, np.abs(row_products(step, direction)) / squares)
+        np.multiply(direction, -lengths, out=step)
+        np.add(start, step, out=end)
+
+
+def _cap_and_restore(
+    group: ConstrainedGroup, ends: list[np.ndarray], max_step: float, tolerance: float
+) -> None:
+    """Shorten each step to its cap, and bring its end within tolerance, in place."""
+    fraction = max_step * group.params[0].lr_mult
+    tolerance *= group.share_of_tolerance
+    for start, end in zip(group.start, ends):
+        point = group.manifold.retract(start, end, fraction, tolerance)
+        if point is None:  # The manifold has no cheap way, and `end` holds the capped step.
+            for param, manifold, own_start, own_end in group.members(start, end):
+                own_end[...] = _halve_until_feasible(param, manifold, own_start, own_end, tolerance).asnumpy()
+        elif point is not end:
+            end[...] = point
+
+
+def _halve_until_feasible(
     param: Parameter, manifold: Manifold, old: np.ndarray, new: np.ndarray, tolerance: float
 ) -> NDArray:
-    """The end of a step that the manifold has no cheap way to restore."""
-    try:  # The weight may have been written to in place.
-        start = restored(manifold, from_numpy(old, ctx=mx.cpu()), tolerance)
+    """Project the end of the step. If no feasible point is near it, try half the step, and so on."""
+    try:  # A write through DLPack may have left even the start infeasible.
+        start = project_if_needed(manifold, from_numpy(old, ctx=mx.cpu()), tolerance)
     except InfeasibleWeightError as error:
         raise InfeasibleWeightError(f"cannot keep {param.name} feasible: {error}", error.violation) from None
     if not np.isfinite(new).all():
@@ -118,10 +157,10 @@ def _halved_until_feasible(
             f"the optimizer's step makes the weight {param.name} infinite or NaN, so the constrained "
             "weights were put back. Training has diverged: resume from a checkpoint, at a lower learning rate"
         )
-    step, cause = from_numpy(new - old, ctx=mx.cpu()), ""
+    step = from_numpy(new - old, ctx=mx.cpu())
     for _ in range(MAX_STEP_HALVINGS):
         try:
-            point = restored(manifold, start + step, tolerance)
+            point = project_if_needed(manifold, start + step, tolerance)
             distance = norm(point - start)
             if distance <= 2 * norm(step) + MAX_CORRECTION / 2 * norm(start):
                 return point

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mxnet.gluon import Block, Parameter
 from mxnet.gluon.nn.basic_layers import _BatchNorm
 
-from . import blocks, graphs, scope
+from .._gluon import blocks, graphs, scope
 
 
 def watch() -> None:

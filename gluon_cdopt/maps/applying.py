@@ -16,12 +16,10 @@ from mxnet.gluon.parameter import DeferredInitializationError
 from mxnet.symbol import Symbol
 
 from .._arrays import Tensor, in_current_mode, legacy
+from .._gluon import attaching, blocks, copying, graphs, overrides, tracing
+from .._gluon.parameter import ManifoldParameter
 from ..transfers import Transfer, build_layout, per_output, row_major
-from . import blocks, copying, graphs, scope, stand_ins, statistics, tracing
-from .parameter import ManifoldParameter
-from .patches import replaces
-
-_is_inferring = contextvars.ContextVar("is_inferring", default=False)
+from . import statistics
 
 
 class WeightMap:
@@ -31,7 +29,7 @@ class WeightMap:
         self.block, self.is_fitted = copying.independent_copy(template), False
         self.block.hybridize(False)  # It becomes part of whatever graph reads the weight.
         self.block.cast(param.dtype)
-        transfer = blocks.default_transfer(owner, param)
+        transfer = attaching.default_transfer(owner, param)
         self.transfer: Transfer = per_output if transfer is row_major else transfer
         for key, (_, own) in blocks.named_parameters(self.block).items():
             ManifoldParameter.adopt(own).name = prefix + key
@@ -55,7 +53,7 @@ class WeightMap:
         def run() -> None:
             param._finish_deferred_init()
             with mx.autograd.pause():
-                weight = param.constraint.A(param.seen())
+                weight = param.constraint.A(param.preview())
                 for earlier in param.maps[: param.maps.index(self)] if self in param.maps else param.maps:
                     weight = earlier(param, weight)
                 self._apply(param, weight).wait_to_read()
@@ -63,6 +61,18 @@ class WeightMap:
         contextvars.Context().run(run)  # Outside the forward pass, or trace, that may be in progress.
         self.block.hybridize(False)  # Which drops the graph that inferred its shapes.
         self.is_fitted = True
+
+    def before_use(self, param: ManifoldParameter, call: Any) -> None:
+        """Called when a forward pass reads the weight."""
+
+    def after_write(self, param: ManifoldParameter) -> None:
+        """Called when the weight has been assigned or initialized."""
+
+    def after_load(self, param: ManifoldParameter) -> None:
+        """Called when the weight has been loaded."""
+
+    def after_removal(self) -> None:
+        """Called when the map is taken off the weight."""
 
     def fit_if_ready(self, param: ManifoldParameter) -> None:
         is_ready = param.has_data and all(
@@ -100,21 +110,21 @@ def attach(owners: list[Block], param: Parameter, weight_map: WeightMap) -> None
     mapped.maps += (weight_map,)
     for own in () if weight_map.is_fitted else weight_map.parameters.values():
         own.after_initialize = functools.partial(weight_map.fit_if_ready, mapped)
-    blocks.use_dense_gradient(param)
+    attaching.use_dense_gradient(param)
     graphs.invalidate(param)
     mapped._constrained_at = mapped._changed_at
     for owner in owners:
-        blocks.adopt_parameters(owner)
-        stand_ins.adapt(owner)
+        attaching.adopt_parameters(owner)
+        overrides.add_to(owner)
         for method in collect_params, _collect_params_with_prefix:
-            vars(owner)[method.__name__] = stand_ins.StandIn(method, owner)
+            vars(owner)[method.__name__] = overrides.Override(method, owner)
         if isinstance(owner, nn.Embedding):
             owner._kwargs["sparse_grad"] = False
 
 
 def collect_params(block: Block, select: str | None = None) -> ParameterDict:
     found = type(block).collect_params(block, select)
-    for param in () if _is_inferring.get() else block.params.values():
+    for param in () if graphs.is_inferring.get() else block.params.values():
         for weight_map in getattr(param, "maps", ()):
             found.update(weight_map.block.collect_params(select))
     return found
@@ -126,9 +136,6 @@ def _collect_params_with_prefix(block: Block, prefix: str = "") -> dict[str, Par
         for key, weight_map in blocks.named_maps(f"{prefix}.{name}" if prefix else name, param).items():
             found.update(weight_map.block._collect_params_with_prefix(key))
     return found
-
-
-replaces(HybridBlock, "_infer_attrs")(functools.partial(scope.within, _is_inferring, True))
 
 
 class Adapter(ParameterDict):
