@@ -21,6 +21,7 @@ from ..transfers import Transfer, per_output
 from ._base import ConstrainedLayer
 from ._contraction import BilinearForm, is_trained
 from ._inputs import ChecksInputs, check_input, count_rows, floating, restore_leading_axes
+from ._mkldnn import safe_to_reshape
 
 
 class CenteredLayer(Layer):
@@ -123,7 +124,7 @@ class MyDense(_OneInput):
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         inputs = floating(x, self.weight.dtype)
-        rows = matmul(inputs.reshape((-1, self.in_units)), legacy(weight))
+        rows = matmul(safe_to_reshape(inputs).reshape((-1, self.in_units)), legacy(weight))
         rows = F.relu(F.broadcast_add(rows, legacy(bias).reshape((1, -1))))
         return as_kind(restore_leading_axes(rows, inputs), is_numpy_kind(x))
 
@@ -158,7 +159,7 @@ class TensorReduction(_OneInput):
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
         inputs, n = floating(x, self.weight.dtype), self.in_units
-        rows = inputs.reshape((-1, n))
+        rows = safe_to_reshape(inputs).reshape((-1, n))
         form = BilinearForm((self.units, n, n), count_rows(inputs, n), is_trained(self.weight))
         y = form(rows, rows, legacy(weight).transpose((2, 0, 1)))
         return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))

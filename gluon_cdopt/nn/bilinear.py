@@ -24,6 +24,7 @@ from ._base import ConstrainedLayer
 from ._contraction import BilinearForm, is_trained
 from ._folding import fold
 from ._inputs import ChecksInputs, count_rows, floating, restore_leading_axes
+from ._mkldnn import safe_to_reshape
 
 
 class _UniformByWidth(mx.init.Initializer):
@@ -174,6 +175,7 @@ class ManifoldBilinear(_TwoInputs):
     ) -> Tensor:
         """Apply `product`, which takes two matrices, to inputs with any leading axes, and add the bias."""
         first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
+        first, second = safe_to_reshape(first), safe_to_reshape(second)
         y = product(first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features)))
         if bias is not None:
             y = add_to_rows(y, legacy(bias), (count_rows(x1, self.in1_features), self.out_features))

@@ -14,6 +14,7 @@ from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, operators
 from .._gluon.tracing import describe, needs_shapes
 from .._kernels import linear
 from ._inputs import ChecksInputs, floating, restore_leading_axes
+from ._mkldnn import safe_to_reshape
 
 # Up to this length, one product with the whole Fourier matrix is the fastest form, and the matrix is small.
 MAX_DIRECT = 1024
@@ -119,7 +120,7 @@ class HalfFourier(ChecksInputs):
         if dtype == np.float16:
             raise ValueError(f"{self.name} computes in float32 or float64, but its input is float16")
         signals, half = floating(x, "float64" if dtype == np.float64 else "float32"), self.in_units // 2
-        rows, legacy_ops = signals.reshape((-1, self.in_units)), operators(signals)
+        rows, legacy_ops = safe_to_reshape(signals).reshape((-1, self.in_units)), operators(signals)
         if self._in_stages is None:
             rows = linear(rows, self._basis.like(signals), 2 * half)
         else:
