@@ -4,6 +4,7 @@ VENVS := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_
 
 EXTRAS_demo = tutorials
 EXTRAS_test = tutorials,onnx,test
+EXTRAS_oldest = $(EXTRAS_test)
 EXTRAS_lint = tutorials,lint
 EXTRAS_tutorials = tutorials,onnx,notebooks,pretrained
 EXTRAS_peers = tutorials,test,peers,pretrained
@@ -11,7 +12,7 @@ EXTRAS_lipschitz = tutorials,lipschitz-peers
 EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers,pretrained
 # An extra cannot carry these options.
 POGO = --no-deps --ignore-requires-python pogo-torch==1.0.2
-# With SHARED=all, the checks use one environment between them.
+# With SHARED=all, the checks use one environment between them. `make test SHARED=oldest` tests the floors.
 environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
 .PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning adapters
@@ -21,6 +22,13 @@ $(VENVS)/%/installed: setup.cfg
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS_$*)]"
 	$(if $(filter peers all,$*),$(@D)/bin/pip install --quiet --disable-pip-version-check $(POGO))
 	touch $@
+
+# This environment has the oldest version of each package that setup.cfg admits.
+$(VENVS)/oldest/installed: export PIP_CONSTRAINT = $(abspath $(VENVS)/oldest.txt)
+$(VENVS)/oldest/installed: $(VENVS)/oldest.txt
+$(VENVS)/oldest.txt: setup.cfg
+	mkdir -p $(@D)
+	sed -nE 's/^ +([a-z_-]+)>=([0-9.]+)[^;]*/\1==\2/p' $< > $@
 
 demo: $(VENVS)/demo/installed
 	$(<D)/bin/python tutorials/quickstart.py

@@ -89,6 +89,11 @@ def nudge_constrained(net):
         nudge(parameter(net, path))
 
 
+def leave_to_the_penalty(net):
+    for path in gluon_cdopt.feasibility_report(net):
+        parameter(net, path).restore = False
+
+
 def restore_again(net):
     for path in gluon_cdopt.feasibility_report(net):
         parameter(net, path).restore = True

@@ -12,6 +12,7 @@ from tests.support import (
     array,
     assert_close,
     assert_same_weights,
+    leave_to_the_penalty,
     normal,
     nudge,
     numpy,
@@ -24,15 +25,23 @@ import numpy as np
 import pytest
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
-BLOCKS = [*pickled.BLOCKS, *pickled.BLOCKS_SINCE_0_2, *pickled.TRAINERS, "certified-frozen"]
+BLOCKS = [
+    *pickled.BLOCKS,
+    *pickled.BLOCKS_SINCE_0_2,
+    *pickled.BLOCKS_SINCE_0_3,
+    *pickled.TRAINERS,
+    "certified-frozen",
+]
 SINCE_0_2 = {*pickled.BLOCKS_SINCE_0_2, "certified-frozen", "certified-deferred"}
 SINCE_0_2 |= {"bare-sets", "margin-loss", "problem", "movements"}
+SINCE_0_3 = {*pickled.BLOCKS_SINCE_0_3, *pickled.WHOLE_TRAINERS}
+MISSING = {"0.1.0": SINCE_0_2 | SINCE_0_3, "0.2.0": SINCE_0_3}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def load(request):
     def load(name):
-        if request.param.name == "0.1.0" and name in SINCE_0_2:
+        if name in MISSING.get(request.param.name, ()):
             pytest.skip("that release had no such object")
         return pickle.loads((request.param / "pickles" / f"{name}.pickle").read_bytes())
 
@@ -52,7 +61,10 @@ def assert_trains(block, inputs):
         loss = (block(*inputs) - 1) ** 2 + get_quad_penalty(block)
     loss.backward()
     trainer.step(len(loss))
-    assert all(np.any(values != before[name]) for name, values in snapshot(block).items())
+    trained = [
+        name for name, param in block._collect_params_with_prefix().items() if param.grad_req != "null"
+    ]
+    assert all(np.any(snapshot(block)[name] != before[name]) for name in trained)
     assert all(row.effective <= 1e-3 for row in feasibility_report(block).values())
 
 
@@ -62,9 +74,11 @@ def test_a_block_computes_and_trains(load, name, hybrid):
     block, inputs = saved["block"], [array(values) for values in saved["inputs"]]
     assert_same_weights(snapshot(block), saved["weights"])
     assert list(feasibility_report(block)) == saved["constrained"]
+    leave_to_the_penalty(block)  # Its weights were pickled off their manifolds, and were served so.
     assert_close(get_quad_penalty(block), saved["penalty"])
     block.hybridize(hybrid)
     assert_close(block(*inputs), saved["output"])
+    restore_again(block)
     if name in pickled.TRAINERS:
         mark_plain_parameters(block)
     assert_trains(block, inputs)
@@ -73,6 +87,7 @@ def test_a_block_computes_and_trains(load, name, hybrid):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_prints_pickles_again_and_sheds_its_constraints(load, name):
     saved = load(name)
+    leave_to_the_penalty(saved["block"])
     block, inputs = pickle.loads(pickle.dumps(saved["block"])), [array(x) for x in saved["inputs"]]
     assert type(block).__name__ in repr(block)
     assert_close(block(*inputs), saved["output"])
@@ -80,6 +95,22 @@ def test_a_block_prints_pickles_again_and_sheds_its_constraints(load, name):
     for path in saved["constrained"]:
         unconstrain(block, path)
     assert_close(block(*inputs), frozen(*inputs))
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_is_served_by_default_to_within_a_percent(load, name):
+    saved = load(name)
+    block, inputs = saved["block"], [array(x) for x in saved["inputs"]]
+    assert_close(block(*inputs), saved["output"], 0.01)
+
+
+@pytest.mark.parametrize("name", pickled.WHOLE_TRAINERS)
+def test_a_pickled_trainer_takes_the_step_that_it_would_have(load, name):
+    saved = load(name)
+    block, trainer = pickle.loads(saved["pickle"])
+    pickled.train(block, trainer, saved["x"], steps=1)
+    assert isinstance(trainer, pickled.WHOLE_TRAINERS[name][0])
+    assert_same_weights(snapshot(block), saved["next"], 1e-5)
 
 
 @pytest.mark.parametrize("initialized", [False, True])
@@ -105,6 +136,7 @@ def test_the_trainer_that_came_along_with_a_block_keeps_its_state(load, name):
     assert isinstance(trainer, pickled.TRAINERS[name])
     assert (trainer.optimizer.num_update, trainer.learning_rate) == (3, 0.002)
     assert len(trainer._updaters[0].states) == len(snapshot(block))
+    leave_to_the_penalty(block)
     assert_close(block(x), saved["output"])
 
 

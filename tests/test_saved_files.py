@@ -12,6 +12,7 @@ import pytest
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda f: f.name)
 since_0_2 = pytest.mark.parametrize("folder", RELEASES[1:], ids=lambda f: f.name)
+since_0_3 = pytest.mark.parametrize("folder", RELEASES[2:], ids=lambda f: f.name)
 
 
 @pytest.mark.parametrize(("width", "optimizer"), [(4, "adam"), (MAX_COLUMNS_WITHOUT_PROBES + 2, "sgd")])
@@ -24,9 +25,27 @@ def test_ten_steps_and_ten_more_in_a_new_process_equal_twenty(width, optimizer, 
 
 @each_release
 def test_a_released_checkpoint_gives_the_same_outputs(folder):
-    net = ready(resumable.Network(4))
+    net = resumable.penalized()
     net.load_parameters(str(folder / "checkpoint.params"))
     assert_close(net(array(resumable.BATCHES[0])), np.load(folder / "net-output.npy"))
+
+
+@each_release
+def test_a_released_checkpoint_is_served_by_default(folder):
+    net = ready(resumable.Network(4))
+    net.load_parameters(str(folder / "checkpoint.params"))
+    # Before 0.3.0 the raw weights drifted further, so their first use projects them.
+    tolerance = 1e-3 if folder.name < "0.3.0" else 1e-5
+    assert_close(net(array(resumable.BATCHES[0])), np.load(folder / "net-output.npy"), tolerance)
+
+
+@since_0_3
+def test_muons_states_resume(folder):
+    net, trainer = resumable.start(4, "muon")
+    net.load_parameters(str(folder / "muon.params"))
+    trainer.load_states(str(folder / "muon.states"))
+    weights = resumable.train(net, trainer, resumable.BATCHES[3:4])
+    assert_same_weights(weights, dict(np.load(folder / "muon-next.npz")), 1e-5)
 
 
 @each_release

@@ -12,6 +12,7 @@ from tests.support import (
     array,
     assert_close,
     assert_gradient,
+    leave_to_the_penalty,
     load_export,
     normal,
     nudge,
@@ -169,6 +170,7 @@ def test_save_and_load_keep_the_constants(prefix, hybrid, tmp_path):
     net.save(str(tmp_path / "net"))
     loaded = with_constants(prefix)
     loaded.load(str(tmp_path / "net"))
+    leave_to_the_penalty(loaded)
     assert_close(loaded(x), expected)
     assert_close(loaded[0].weight, net[0].weight, 0)
 

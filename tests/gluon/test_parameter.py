@@ -85,6 +85,7 @@ def test_a_stack_of_identities_is_pointed_to_its_layout(route):
             block.weight.initialize(mx.init.Constant(identities) if route == "initializer" else None)
         if route == "set_data":
             block.weight.set_data(identities)
+            gc.effective_weight(block.weight)
         return block.weight
 
     with pytest.raises(gc.InfeasibleWeightError, match=r"per_output.*\(16, 3\).*transfers.identity"):

@@ -47,7 +47,7 @@ def test_the_list_of_replaced_attributes_is_the_truth():
     at_import, after_use = run_python("-c", LIST_CHANGES).splitlines()
     assert at_import == "[]"
     assert after_use == str(sorted(f"{owner.__name__}.{name}" for owner, name in patches.REASONS))
-    assert len(patches.REASONS) < 15
+    assert len(patches.REASONS) == 15
 
 
 @pytest.fixture

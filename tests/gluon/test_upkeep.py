@@ -3,7 +3,16 @@
 import copy
 
 import gluon_cdopt as gc
-from gluon_cdopt.manifolds import Oblique, SpecialOrthogonal, Sphere, Stiefel
+from gluon_cdopt._host import editing
+from gluon_cdopt.manifolds import (
+    Lorentz,
+    Oblique,
+    SkewSymmetric,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+    Symmetric,
+)
 from tests.support import (
     array,
     assert_close,
@@ -94,19 +103,154 @@ def test_a_value_within_tolerance_stays_bit_for_bit(write):
     assert_close(net[0].weight, values, 0)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+def test_set_data_refuses_what_is_not_finite(bad):
+    net = stiefel()
+    before = snapshot(net)
+    with pytest.raises(gc.InfeasibleWeightError, match=net[0].weight.name):
+        net[0].weight.set_data(np.diag([1, 1, 1, bad]))
+    assert_same_weights(snapshot(net), before)
+
+
+def read_under_record(net, folder):
+    with mx.autograd.record():
+        net[0].weight.data()
+
+
+def step_on_an_earlier_gradient(net, folder):
+    net[0].weight.data()._fresh_grad = True
+    mx.gluon.Trainer(net.collect_params(), "sgd").step(1)
+
+
+def record_a_pass(net, folder=None):
+    with mx.autograd.record():
+        net(normal(2, 4))
+
+
+# These raise on an unusable weight. A copy and a pickle are uses too, but carry such a weight over.
+USES = {
+    "inference": lambda net, folder: served(net),
+    "a recorded pass": record_a_pass,
+    "a recorded read": read_under_record,
+    "a step": step_on_an_earlier_gradient,
+    "a save": lambda net, folder: net.save_parameters(str(folder / "net")),
+    "an export": lambda net, folder: net.export(str(folder / "net")),
+    "freeze": lambda net, folder: gc.freeze(net),
+    "effective_weight": lambda net, folder: gc.effective_weight(net[0].weight),
+}
+COPIES = {
+    "a copy": lambda net, folder: copy.deepcopy(net[0]),
+    "a pickle": lambda net, folder: repickled(net[0]),
+}
+LOOKS = {
+    "data": lambda net: net[0].weight.data(),
+    "list_data": lambda net: net[0].weight.list_data(),
+    "raw_weight": lambda net: gc.raw_weight(net[0].weight),
+    "report": gc.feasibility_report,
+    "feasibility": lambda net: net[0].feasibility(),
+    "penalty": lambda net: net[0].quad_penalty(),
+    "plot": gc.plot.singular_values,
+    "a new trainer": lambda net: mx.gluon.Trainer(net.collect_params(), "sgd"),
+    "cast": lambda net: net.cast("float64"),
+    "reset_ctx": lambda net: net.collect_params().reset_ctx(mx.cpu(0)),
+}
+over_uses = pytest.mark.parametrize("use", USES.values(), ids=USES)
+
+
+def warmed():
+    net = stiefel(hybrid=True)
+    served(net)
+    return net
+
+
+@pytest.mark.parametrize("use", [*USES.values(), *COPIES.values()], ids=[*USES, *COPIES])
+def test_a_use_stores_the_projection(use, mode, tmp_path):
+    net = warmed()
+    in_place(net[0].weight, 2 * np.eye(4))
+    use(net, tmp_path)
+    assert_close(net[0].weight, np.eye(4))
+
+
+@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
+@pytest.mark.parametrize("scale", [0, 2])
+def test_looking_changes_nothing(look, scale, mode):
+    net = warmed()
+    net[0].weight.set_data(scale * np.eye(4))
+    look(net)
+    assert_close(net[0].weight.data(), scale * np.eye(4), 0)
+
+
+def test_a_report_shows_what_a_use_would_get_or_an_unusable_weight_as_it_lies():
+    net = stiefel()
+    net[0].weight.set_data(2 * np.eye(4))
+    assert gc.feasibility_report(net)["0.weight"].raw < 1e-5
+    net[0].weight.set_data(np.zeros((4, 4)))
+    assert gc.feasibility_report(net)["0.weight"].raw == pytest.approx(2)
+
+
+@over_uses
 @pytest.mark.parametrize("bad", [0, np.nan])
-def test_a_value_with_no_projection_is_refused_and_can_be_mended(bad, hybrid):
-    table, rows = ready(gc.ManifoldEmbedding(2, 2, manifold_class=Oblique), hybrid), array([0, 1])
-    before = numpy(table(rows))
-    with pytest.raises(gc.InfeasibleWeightError, match=f"{table.weight.name}.*restore=False"):
-        table.weight.set_data(array([[3, 4], [bad, bad]]))
-    assert_close(table(rows), before, 0)
-    table.weight.data()[1] = bad
+def test_a_value_with_no_projection_is_refused_and_can_be_mended(use, bad, tmp_path):
+    net = warmed()
+    in_place(net[0].weight, np.diag([2, 2, 2, bad]))
     for _ in range(2):
-        with pytest.raises(gc.InfeasibleWeightError, match=table.weight.name):
-            table(rows)
-    table.weight.data()[1] = array([0, 2])
-    assert_close(table(rows), [before[0], [0, 1]])
+        with pytest.raises(gc.InfeasibleWeightError, match=f"{net[0].weight.name}|0.weight"):
+            use(net, tmp_path)
+    np.testing.assert_array_equal(numpy(net[0].weight), np.diag([2, 2, 2, bad]))
+    net[0].weight.data()[3, 3] = 2
+    assert_close(served(net), np.eye(4))
+
+
+def test_a_moving_average_through_kept_arrays_is_served_on_the_manifold(mode, hybrid):
+    average = stiefel(hybrid)
+    kept = average[0].weight.data()
+    for _ in range(3):
+        served(average)
+        other = stiefel()[0].weight.data()
+        expected = polar(0.7 * numpy(kept) + 0.3 * numpy(other))
+        kept[:] = 0.7 * kept + 0.3 * other
+        assert_close(served(average), expected, 1e-4)
+
+
+def test_a_write_through_a_kept_array_after_a_step_is_seen_by_a_recorded_pass(hybrid):
+    net = stiefel(hybrid)
+    kept, trainer = net[0].weight.data(), mx.gluon.Trainer(net.collect_params(), "sgd")
+    with mx.autograd.record():
+        net(normal(2, 4)).backward()
+    trainer.step(2)
+    kept[:] = 2 * np.eye(4)
+    with mx.autograd.record():
+        assert_close(served(net), np.eye(4))
+
+
+@pytest.mark.parametrize("route", ["in place", "set_data"])
+def test_five_models_have_equal_shares_in_their_average(route, mode):
+    average, weights = stiefel(False, 3, 6), [stiefel(False, 3, 6)[0].weight.data() for _ in range(5)]
+    param = average[0].weight
+    param.set_data(np.zeros((3, 6)))
+    for weight in weights:
+        if route == "in place":
+            param.data()[:] += weight / 5
+        else:
+            param.set_data(param.data() + weight / 5)
+    assert_close(served(average, 6), polar(sum(map(numpy, weights))))
+
+
+def test_a_feasible_weight_can_be_copied_row_by_row(mode):
+    net, source = stiefel(), stiefel()[0].weight.data()
+    for row in range(4):
+        net[0].weight.data()[row] = source[row]
+    served(net)
+    assert_close(net[0].weight, source, 0)
+
+
+def test_a_weight_in_shared_memory_is_checked_at_every_use():
+    net = sequential(gc.ManifoldDense(4, use_bias=False, in_units=4, manifold_class=Stiefel))
+    net.initialize(ctx=mx.Context("cpu_shared"))
+    gc.effective_weight(net[0].weight, mx.Context("cpu_shared"))
+    with editing(net[0].weight.list_data()[0]) as values:  # As another process would, past the engine.
+        values[...] = 2 * np.eye(4)
+    assert_close(gc.effective_weight(net[0].weight, mx.Context("cpu_shared")), np.eye(4))
 
 
 @pytest.mark.parametrize("keeps_arrays", [False, True])
@@ -139,11 +283,12 @@ def test_a_weight_stays_put_between_a_forward_pass_and_its_backward_pass():
     assert_close(first, np.eye(4)), assert_close(net[0].weight, first, 0)
 
 
-def test_project_accepts_a_write_that_cannot_be_seen():
+def test_project_accepts_a_write_through_dlpack():
     net = stiefel()
-    kept = net[0].weight.data()
+    lent = mx.nd.from_dlpack(net[0].weight.data().to_dlpack_for_write())
     served(net)
-    kept[:] = array(2 * np.eye(4))
+    lent[:] = 2 * np.eye(4)
+    lent.wait_to_read()
     assert gc.project(net) == {"0.weight": pytest.approx(0.5)}
     assert_close(served(net), np.eye(4))
 
@@ -182,12 +327,38 @@ def test_inference_on_an_untouched_weight_makes_no_check_and_no_read(before, hyb
         in_place(net[0].weight, np.eye(4))
     if before in ("loaded", "assigned"):
         net(x)
-    checks = count_calls(monkeypatch, gc.constraint.Constraint, "restored")
-    reads = [count_calls(monkeypatch, mx.nd.NDArray, name) for name in ("asnumpy", "wait_to_read")]
-    net(x), net(x)
-    assert [checks, *reads] == [[], [], []]
+    checks = count_calls(monkeypatch, gc.constraint.Constraint, "project_if_needed")
+    reads = count_calls(monkeypatch, mx.nd.NDArray, "asnumpy")
+    net[0].weight.data(), net(x), net(x)
+    assert checks == reads == []
     in_place(net[0].weight, np.eye(4)[::-1]), net(x)
-    assert checks and any(reads)
+    assert checks and reads
+
+
+@pytest.mark.parametrize("cls", [Oblique, gc.manifolds.SpectralBall])
+def test_a_kernel_that_inference_lays_out_anew_is_not_checked_for_ever(cls, hybrid, monkeypatch):
+    net, x = ready(gc.ManifoldConv2D(32, 3, manifold_class=cls), hybrid), normal(1, 16, 3, 3)
+    for _ in range(3):
+        net(x).wait_to_read()
+    checks = count_calls(monkeypatch, gc.constraint.Constraint, "project_if_needed")
+    for _ in range(2):
+        net(x).wait_to_read()
+    assert not checks
+
+
+@pytest.mark.parametrize("kind", ["dense", "stacked", "sparse", "two contexts"])
+def test_a_step_counts_as_the_check(kind, hybrid, monkeypatch):
+    layers = [gc.ManifoldEmbedding(9, 4, sparse_grad=kind == "sparse", manifold_class=Oblique)]
+    layers += [gc.ManifoldDense(4, manifold_class=Stiefel) for _ in range(5 if kind == "stacked" else 1)]
+    net = ready(sequential(*layers), hybrid, ctx=[mx.cpu(0), mx.cpu(1)] if kind == "two contexts" else None)
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+    for step in range(3):
+        if step == 1:
+            checks = count_calls(monkeypatch, gc.constraint.Constraint, "project_if_needed")
+        with mx.autograd.record():
+            net(array([1, 2])).backward()
+        trainer.step(2)
+    assert not checks
 
 
 @pytest.mark.parametrize("layer", [nn.Conv1D, nn.Conv3D])
@@ -198,6 +369,7 @@ def test_a_kernel_that_inference_has_used_takes_writes(layer):
     net(x).wait_to_read()
     values = np.random.standard_normal(net.weight.shape)
     net.weight.set_data(array(values))
+    net(x)
     assert_close(numpy(net.weight).reshape(32, -1), polar(values.reshape(32, -1)))
 
 
@@ -231,14 +403,52 @@ def test_a_far_checkpoint_loads_whole_and_is_not_served(values, in_units, mode, 
     assert_close(net[0].weight, values, 0)
 
 
-def record_a_pass(net):
-    with mx.autograd.record():
-        net(normal(2, 4))
+@over_uses
+def test_every_use_of_a_far_checkpoint_raises_and_changes_nothing(use, tmp_path):
+    net = warmed()
+    net.load_parameters(checkpoint(FAR[0], tmp_path))
+    with pytest.raises(gc.InfeasibleWeightError, match="project"):
+        use(net, tmp_path)
+    assert_close(net[0].weight, FAR[0], 0)
+
+
+@pytest.mark.parametrize("cls", [Symmetric, SkewSymmetric, Lorentz])
+def test_a_plain_checkpoint_is_far_although_a_of_it_is_feasible(cls, tmp_path):
+    net, values = stiefel(manifold_class=cls), np.random.standard_normal((4, 4))
+    net.load_parameters(checkpoint(values, tmp_path))
+    for use in served, gc.freeze, lambda net: gc.unconstrain(net, "0.weight"):
+        with pytest.raises(gc.InfeasibleWeightError, match="project"):
+            use(net)
+    frozen = gc.freeze(net, tolerance=10)
+    assert np.abs(net[0].C(numpy(frozen[0].weight))).max() < 1e-5
+    net[0].restore = False
+    assert_close(served(net), net[0].A(values))
+    net[0].restore = True
+    with pytest.raises(gc.InfeasibleWeightError):
+        served(net)
+
+
+def test_a_far_checkpoint_is_ended_by_another_load_and_not_by_a_write_in_place(tmp_path):
+    net = stiefel()
+    net.load_parameters(checkpoint(FAR[0], tmp_path))
+    net[0].weight.data()[:] *= 0.999
+    net.cast("float32")
+    with pytest.raises(gc.InfeasibleWeightError):
+        served(net)
+    net.load_parameters(checkpoint(np.eye(4), tmp_path))
+    assert_close(served(net), np.eye(4))
+
+
+def test_a_checkpoint_with_nan_loads_whole_and_is_not_served(tmp_path):
+    net = stiefel()
+    net.load_parameters(checkpoint(np.full((4, 4), np.nan), tmp_path))
+    with pytest.raises(gc.InfeasibleWeightError, match="NaN.*another checkpoint"):
+        served(net)
 
 
 @pytest.mark.parametrize(
     "accept",
-    [gc.project, record_a_pass, lambda net: net[0].weight.set_data(net[0].weight.data())],
+    [gc.project, lambda net: net[0].weight.set_data(net[0].weight.data())],
 )
 def test_a_far_checkpoint_can_be_accepted(accept, hybrid, tmp_path):
     net = stiefel(hybrid)
@@ -255,13 +465,14 @@ def test_training_other_weights_does_not_accept_a_frozen_one(tmp_path):
         record_a_pass(net)
 
 
-def test_a_near_checkpoint_is_served_as_loaded(hybrid, tmp_path):
-    net, scale = stiefel(hybrid), np.float32(1.05)
-    net.load_parameters(checkpoint(scale * np.eye(4), tmp_path))
-    for _ in range(2):
-        assert_close(served(net), scale * (1.5 - scale**2 / 2) * np.eye(4))
-        assert_close(net[0].weight.data(), scale * np.eye(4), 1e-7)
-    net[0].weight.data()[:] *= 1.01
+def test_a_near_checkpoint_counts_as_written(hybrid, tmp_path):
+    net, near = stiefel(hybrid), np.float32(1.04) * np.eye(4)
+    net.load_parameters(checkpoint(near, tmp_path))
+    assert_close(net[0].weight.data(), near, 1e-7)
+    assert_close(served(net), np.eye(4))
+    assert_close(net[0].weight, np.eye(4), 1e-3)
+    net.load_parameters(checkpoint(near, tmp_path))
+    net[0].weight.data()[:] *= 3
     assert_close(served(net), np.eye(4))
 
 
@@ -290,6 +501,34 @@ def test_a_bad_weight_overwrites_no_file(writer, fault, tmp_path):
     with pytest.raises(gc.InfeasibleWeightError, match=net[0].weight.name):
         writer(net, str(folder / "net"))
     assert {file.read_text() for file in folder.iterdir()} == {"the last good one"}
+
+
+@pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize(
+    ("name", "bad"), [("weight_map.u", np.nan), ("weight_map.u", np.inf), ("bias", np.nan)]
+)
+def test_a_diverged_map_or_bias_overwrites_no_file(writer, name, bad, tmp_path):
+    layer = ready(nn.Dense(4, in_units=4), hybrid=True)
+    gc.parametrize(layer, "weight", gc.maps.LowRank(2))
+    served(layer)
+    param = layer._collect_params_with_prefix()[name]
+    param.data()[0] = bad
+    with pytest.raises(gc.InfeasibleWeightError, match=param.name):
+        writer(layer, str(tmp_path / "net"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_diverged_map_is_merged_into_no_weight():
+    net = ready(sequential(nn.Dense(4, in_units=4), nn.Dense(4, in_units=4)))
+    gc.parametrize(net, "*.weight", gc.maps.LowRank(2))
+    named = net._collect_params_with_prefix()
+    named["0.weight_map.u"].data()[:] = 1
+    named["1.weight_map.u"].data()[:] = np.nan
+    before = snapshot(net)
+    for merge in gc.freeze, lambda net: gc.unparametrize(net, "*.weight"):
+        with pytest.raises(gc.InfeasibleWeightError, match="1.weight.*NaN"):
+            merge(net)
+    np.testing.assert_equal(snapshot(net), before)
 
 
 def test_what_is_saved_after_a_write_is_on_the_manifold(tmp_path):

@@ -76,6 +76,28 @@ def test_a_transposed_convolution_has_a_row_for_each_output():
     )
 
 
+@pytest.mark.parametrize("is_constrained", [False, True])
+@pytest.mark.parametrize("momentum", [0.9, 0.999])
+def test_a_matrix_with_no_gradient_is_at_rest_and_wakes_for_a_tiny_one(is_constrained, momentum):
+    layer = ready(nn.Dense(4, in_units=6, use_bias=False))
+    if is_constrained:
+        gc.constrain(layer, "weight", manifolds.Stiefel)
+    trainer = mx.gluon.Trainer(layer.collect_params(), "muon", {"momentum": momentum})
+
+    def move(size):
+        before = numpy(layer.weight)
+        with mx.autograd.record():
+            loss = layer(array(np.eye(6))) * array(size * np.random.standard_normal((6, 4)))
+        loss.backward()
+        trainer.step(1)
+        return np.linalg.norm(numpy(layer.weight) - before, 2)
+
+    assert move(1e-30) > 0.01
+    assert move(1) > 0.01
+    assert [move(0), move(0)] == [0, 0]
+    assert move(1e-30) > 0.01
+
+
 @pytest.mark.parametrize("size", [0, 1e-30, 1e30])
 def test_the_size_of_a_gradient_does_not_matter(size):
     gradient, param = np.random.standard_normal((4, 6)), mx.gluon.Parameter("weight", shape=(4, 6))

@@ -110,6 +110,58 @@ def test_a_nan_batch_leaves_the_running_statistics(contexts, steps_before, mode,
         assert_same_weights(every_copy(net), before)
 
 
+def refuse(trainer):
+    with pytest.raises(FloatingPointError, match="skip"):
+        trainer.step(8)
+
+
+def trainable(net):
+    return [param for param in net.collect_params().values() if param.grad_req != "null"]
+
+
+@pytest.mark.parametrize("options", [{"active": False}, {}, {"static_alloc": True, "static_shape": True}])
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_statistics_that_the_trainer_was_not_given_are_put_back(options, grad_req, mode):
+    net = normalized_network(None, False)
+    net.hybridize(**options)
+    net.collect_params().setattr("grad_req", grad_req)
+    trainer = mx.gluon.Trainer(trainable(net), "sgd")
+    train(net, trainer, 2)
+    before = every_copy(net)
+    if grad_req == "add":
+        backward(net, normal(8, 6))
+    backward(net, poisoned_batch())
+    backward(net, poisoned_batch())
+    refuse(trainer)
+    assert_same_weights(every_copy(net), before)
+
+
+@pytest.mark.parametrize("after", ["a step", "a pass with no step"])
+def test_a_refusal_does_not_undo_statistics_written_in_place(after, hybrid):
+    net = normalized_network(None, hybrid)
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+    train(net, trainer, 1)
+    if after == "a pass with no step":
+        backward(net, normal(8, 6))
+    net[1].running_mean.data()[:] = 5
+    backward(net, poisoned_batch())
+    refuse(trainer)
+    assert_close(net[1].running_mean, [5] * 4, 0)
+
+
+def test_a_refusal_mends_a_backbone_that_is_called_apart_and_leaves_other_networks():
+    backbone, head, other = ready(nn.BatchNorm(in_channels=6)), network(), normalized_network(None, False)
+    trainer, other_trainer = (mx.gluon.Trainer(trainable(net), "sgd") for net in (head, other))
+    with mx.autograd.record():
+        loss = head(backbone(poisoned_batch()))
+    loss.backward()
+    train(other, other_trainer, 2)
+    others_weights = snapshot(other)
+    refuse(trainer)
+    assert_close(backbone.running_var, np.ones(6), 0)
+    assert_same_weights(snapshot(other), others_weights)
+
+
 def test_a_nan_first_batch_leaves_deferred_statistics_finite(hybrid):
     net = ready(sequential(ManifoldDense(4, manifold_class=Stiefel), nn.BatchNorm()), hybrid)
     trainer = ManifoldTrainer(net.collect_params(), "sgd")
