@@ -1,6 +1,7 @@
 """Transposed convolutions against the adjoint of a convolution, and reading their weights."""
 
 import copy
+import time
 
 import gluon_cdopt as gc
 from gluon_cdopt import ManifoldConv2DTranspose, constrain, freeze, transfers
@@ -88,3 +89,34 @@ def test_a_weight_is_read_only_after_running_operators_end(read, monkeypatch):
     result = read(layer)
     monkeypatch.undo()
     assert_close(result.weight, weight)
+
+
+def frozen_twin():
+    return freeze(ready(ManifoldConv2DTranspose(32, 3, in_channels=16, manifold_class=Sphere)))
+
+
+def free_twin():
+    return ready(ManifoldConv2DTranspose(32, 3, in_channels=16))
+
+
+def stock_layer_with_a_merged_map():
+    layer = ready(mx.gluon.nn.Conv2DTranspose(32, 3, in_channels=16))
+    gc.parametrize(layer, "weight", gc.maps.Scale(2))
+    gc.unparametrize(layer, "weight")
+    return layer
+
+
+READS = [lambda param: param.data(), lambda param: param.list_data()[0], gc.raw_weight, gc.effective_weight]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("build", [frozen_twin, free_twin, stock_layer_with_a_merged_map])
+def test_a_plain_weight_reads_right_just_after_a_call(build, is_recorded, hybrid):
+    layer, x = build(), normal(8, 16, 64, 64)
+    layer.hybridize(hybrid)
+    weight = numpy(layer.weight)
+    for read in READS * 3:
+        with mx.autograd.record() if is_recorded else mx.autograd.pause():
+            layer(x)
+        time.sleep(0.001)  # Let the operator start.
+        np.testing.assert_array_equal(read(layer.weight).asnumpy(), weight)
