@@ -5,6 +5,7 @@ from .errors import InfeasibleWeightError, ManifoldWarning
 from .export import export_onnx
 from .manifolds import check_manifold
 from .maps.attaching import parametrize, unparametrize
+from .maps.loading import load_adapter
 from .network import (
     constrain,
     effective_weight,
@@ -70,6 +71,7 @@ __all__ = [
     "geometry",
     "get_quad_penalty",
     "lipschitz",
+    "load_adapter",
     "manifolds",
     "maps",
     "parametrize",

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _arrays, constraint, transfers
 from ._gluon import folding, overrides
-from .maps import applying
+from .maps import released as released_maps
 from .nn import basic, fourier
 from .training import converting, trainer, updater
 
@@ -30,7 +30,7 @@ vars(constraint)["Recipe"] = types.SimpleNamespace
 vars(basic)["HalfFourier"] = fourier.HalfFourier
 
 # 0.3.0
-sys.modules[f"{__package__}._gluon.mapping"] = applying
+_old_module("_gluon.mapping", __getattr__=released_maps.find_name)
 sys.modules[f"{__package__}._gluon.updater"] = updater
 _old_module("_gluon.trainer", _blank=converting.empty_trainer)
 _old_module(

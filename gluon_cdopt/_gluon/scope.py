@@ -6,7 +6,6 @@ import enum
 from contextvars import ContextVar
 from typing import Any
 
-import mxnet as mx
 from mxnet.gluon import Block, HybridBlock
 from mxnet.gluon.rnn import RecurrentCell
 from mxnet.symbol import Symbol
@@ -37,8 +36,6 @@ class Call:
 call: ContextVar[Call | None] = ContextVar("call", default=None)
 # The effective weights of the sequence that a cell is unrolling, so that it computes each only once.
 sequence: ContextVar[dict[Any, Any] | None] = ContextVar("sequence", default=None)
-# Once a program has weight maps, this is given each outermost block that is called in training mode.
-before_training: Method | None = None
 
 
 def within(variable: ContextVar[Any], value: Any, function: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,8 +53,6 @@ def _read_by(reader: Reader) -> Method:
     # Every block of every network pays for each Python frame here, so this does not use `within`.
     def run(method: Method, block: Block, /, *args: Any, **kwargs: Any) -> Any:
         outer = call.get()
-        if before_training and outer is None and mx.autograd.is_training():
-            before_training(block)
         current = Call(block, args, reader, outer)
         token = call.set(current)
         try:

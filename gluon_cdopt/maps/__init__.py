@@ -1,5 +1,9 @@
-"""Maps for `parametrize`. Each takes a weight as a matrix with a row for each output, and keeps its shape."""
+"""Maps for `parametrize`, and the adapter that it returns.
 
+Each map takes a weight as a matrix with a row for each output, and keeps its shape.
+"""
+
+from .adapter import Adapter
 from .blocks import LowRank, Rotation, Scale, WeightNorm
 
-__all__ = ["LowRank", "Rotation", "Scale", "WeightNorm"]
+__all__ = ["Adapter", "LowRank", "Rotation", "Scale", "WeightNorm"]

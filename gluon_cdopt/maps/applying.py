@@ -1,167 +1,257 @@
-"""A weight's maps: blocks that it passes through after `A`.
+"""A weight's maps: the blocks that it passes through after `A`.
 
-A map is no child of the weight's block, which would then call it as a cell or a layer. That block
-only lists the map's parameters with its own.
+A map is no child of the weight's layer, which would then call it as one of its own layers or cells.
+The layer only lists the map's parameters with its own.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter, ParameterDict, nn
 from mxnet.gluon.parameter import DeferredInitializationError
+from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
 from .._arrays import Tensor, in_current_mode, legacy
-from .._gluon import attaching, blocks, copying, graphs, overrides, tracing
-from .._gluon.parameter import ManifoldParameter
+from .._checks import Shape
+from .._gluon import attaching, blocks, copying, graphs, overrides, scope, tracing
+from .._gluon.parameter import ManifoldParameter, raw_array
+from .._write_count import write_count
 from ..transfers import Transfer, build_layout, per_output, row_major
-from . import statistics
+from . import paths
+from .blocks import READY_MADE, WeightNorm
+from .statistics import Record
 
 
 class WeightMap:
-    """One weight's own copy of a map, whose parameters are named from `prefix`."""
+    """One weight's own copy of a map. The weight calls it, and tells it of its uses, writes and removal."""
 
-    def __init__(self, template: HybridBlock, owner: Block, param: Parameter, prefix: str) -> None:
-        self.block, self.is_fitted = copying.independent_copy(template), False
+    # Set inside an adapter's `disabled`.
+    is_disabled = False
+    # Whether the map holds a WeightNorm that started from the weight's values, and may have to start again.
+    _follows_weight = False
+    # Whether the weight itself has taken a gradient, after which a write to it may be a step of training.
+    _weight_has_trained = False
+    # The weight's write count when the map last started from it.
+    _started_at: int | None = None
+
+    def __init__(
+        self, template: HybridBlock, layer: Block, weight: Parameter, prefix: str, record: Record
+    ) -> None:
+        self.block = copying.independent_copy(template)
         self.block.hybridize(False)  # It becomes part of whatever graph reads the weight.
-        self.block.cast(param.dtype)
-        transfer = attaching.default_transfer(owner, param)
+        self.block.cast(weight.dtype)
+        self.is_fitted = False
+        self.record = record
+        transfer = attaching.default_transfer(layer, weight)
         self.transfer: Transfer = per_output if transfer is row_major else transfer
-        for key, (_, own) in blocks.named_parameters(self.block).items():
-            ManifoldParameter.adopt(own).name = prefix + key
-        for _, block in blocks.walk(self.block):
-            block.params._params = {own.name: own for own in block.params.values()}
-        for own in self.parameters.values() if param._data or param._deferred_init else ():
-            is_placed = own.has_data or own._deferred_init
-            own.reset_ctx(param.list_ctx()) if is_placed else own.initialize(ctx=param.list_ctx())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        statistics.watch()
+        _rename_parameters(self.block, prefix)
 
     @property
     def parameters(self) -> dict[str, ManifoldParameter]:
-        return {key: param for key, (_, param) in blocks.named_parameters(self.block).items()}
+        """By their dotted paths inside the map."""
+        return {path: param for param, path in paths.first_paths(self.block).items()}
 
-    def fit(self, param: ManifoldParameter) -> None:
+    def move_to(self, weight: Parameter) -> None:
+        """Put the parameters on the contexts of `weight`, and initialize those that are not yet."""
+        if not is_initialized(weight):
+            return
+        for param in self.parameters.values():
+            if is_initialized(param):
+                param.reset_ctx(weight.list_ctx())
+            else:
+                param.initialize(ctx=weight.list_ctx())
+
+    def set_shapes(self, weight_shape: Shape) -> None:
+        """Give a ready-made map's parameters their shapes, without running it."""
+        self.block.set_shapes(*build_layout(self.transfer, weight_shape).var_shape)
+
+    def fit(self, weight: ManifoldParameter) -> None:
         """Run once on the weight's values, from which the map finds its shapes and where to start."""
-
-        def run() -> None:
-            param._finish_deferred_init()
-            with mx.autograd.pause():
-                weight = param.constraint.A(param.preview())
-                for earlier in param.maps[: param.maps.index(self)] if self in param.maps else param.maps:
-                    weight = earlier(param, weight)
-                self._apply(param, weight).wait_to_read()
-
-        contextvars.Context().run(run)  # Outside the forward pass, or trace, that may be in progress.
-        self.block.hybridize(False)  # Which drops the graph that inferred its shapes.
+        self._run_outside_pass(weight)
+        self.block.hybridize(False)  # This drops the graph that inferred its shapes.
         self.is_fitted = True
+        self._follows_weight = bool(self._norms_at_start())
 
-    def before_use(self, param: ManifoldParameter, call: Any) -> None:
-        """Called when a forward pass reads the weight."""
+    def _run_outside_pass(self, weight: ManifoldParameter) -> None:
+        # An empty context takes the run out of the forward pass, or the trace, that may be in progress.
+        contextvars.Context().run(self._run_on_values, weight)
+        self._started_at = write_count(raw_array(weight))
 
-    def after_write(self, param: ManifoldParameter) -> None:
-        """Called when the weight has been assigned or initialized."""
+    def _run_on_values(self, weight: ManifoldParameter) -> None:
+        weight._finish_deferred_init()
+        earlier_maps = weight.maps
+        if self in weight.maps:
+            earlier_maps = weight.maps[: weight.maps.index(self)]
+        with mx.autograd.pause():
+            values = weight.constraint.A(weight.guarded(weight.preview()))
+            for earlier in earlier_maps:
+                values = earlier(weight, values)
+            self._apply(weight, values).wait_to_read()
 
-    def after_load(self, param: ManifoldParameter) -> None:
-        """Called when the weight has been loaded."""
-
-    def after_removal(self) -> None:
-        """Called when the map is taken off the weight."""
-
-    def fit_if_ready(self, param: ManifoldParameter) -> None:
-        is_ready = param.has_data and all(
-            own.has_data or own._deferred_init for own in self.parameters.values()
-        )
+    def fit_if_ready(self, weight: ManifoldParameter) -> None:
+        is_ready = weight.has_data and all(map(is_initialized, self.parameters.values()))
         if is_ready and not self.is_fitted:
-            self.fit(param)
+            self.fit(weight)
 
-    def __call__(self, param: ManifoldParameter, weight: Tensor) -> Tensor:
+    def prepare(self, weight: ManifoldParameter) -> None:
+        """Do what must come before the map's parameters are read."""
         if not self.is_fitted:
-            self.fit(param)
-        if isinstance(weight, Symbol):  # A tied block's graph does not hold them.
+            self.fit(weight)
+        self.catch_up(weight)
+        if tracing.trace.get() is not None:
+            # A layer that only shares the weight does not list the map's parameters.
             tracing.depend_on(self.parameters.values())
-        return self._apply(param, weight)
 
-    def _apply(self, param: Parameter, weight: Tensor) -> Tensor:
-        layout = build_layout(self.transfer, tuple(param.shape))
-        subject = f"cannot map {param.name}, a matrix of shape {layout.var_shape}, by {self}"
+    def __call__(self, weight: ManifoldParameter, values: Tensor) -> Tensor:
+        if self.is_disabled:
+            return values
+        self.prepare(weight)
+        if type(self.block) not in READY_MADE:
+            # If W is a parameter that is frozen or accumulates, MXNet may give x a wrong gradient in `W + x`.
+            values = values * 1
+        return self._apply(weight, values)
+
+    def _apply(self, weight: Parameter, values: Tensor) -> Tensor:
+        layout = build_layout(self.transfer, tuple(weight.shape))
+
+        def refusal(cause: str) -> ValueError:
+            matrix = f"a matrix of shape {layout.var_shape}"
+            return ValueError(f"cannot map {weight.name}, {matrix}, by {self}: {cause}")
+
         try:
-            result = self.block(in_current_mode(layout.weight_to_var(weight)))
+            result = self.block(in_current_mode(layout.weight_to_var(values)))
         except (ValueError, AssertionError, DeferredInitializationError, mx.MXNetError) as error:
             cause = error.__context__ if "Deferred initialization failed" in str(error) else error
-            raise ValueError(f"{subject}: {str(cause).strip().splitlines()[-1]}") from error
-        if not isinstance(result, Symbol) and getattr(result, "shape", None) != layout.var_shape:
-            given = getattr(result, "shape", type(result).__name__)
-            raise ValueError(f"{subject}: a map must keep the shape, but it gives {given}")
+            raise refusal(str(cause).strip().splitlines()[-1]) from error
+        if not isinstance(result, (Symbol, NDArray)):
+            raise refusal(f"a map must keep the shape, but it gives a {type(result).__name__}")
+        if isinstance(result, NDArray) and result.shape != layout.var_shape:
+            raise refusal(f"a map must keep the shape, but it gives {result.shape}")
         return layout.var_to_weight(legacy(result))
 
+    # What the weight tells its maps.
+
+    def before_use(self, weight: ManifoldParameter, call: scope.Call) -> None:
+        self.catch_up(weight)
+        if mx.autograd.is_training():
+            self.record.note_training_in(call.network)
+
+    def catch_up(self, weight: ManifoldParameter) -> None:
+        """Start again if the weight has been written in place, which nothing could tell us of."""
+        if not self._follows_weight or self._weight_has_trained or not weight.has_data:
+            return
+        if write_count(raw_array(weight)) != self._started_at:
+            self._start_again(weight)
+        self._weight_has_trained = mx.autograd.is_recording() and weight.grad_req != "null"
+
+    def after_write(self, weight: ManifoldParameter) -> None:
+        if self._follows_weight and not self._weight_has_trained:
+            self._start_again(weight)
+
+    def after_load(self, weight: ManifoldParameter) -> None:
+        if self._follows_weight:
+            self._start_again(weight)
+        for param in self.parameters.values():
+            if not is_initialized(param):  # The base's checkpoint has no values for it.
+                # Fitting waits for the first pass, since the file may yet bring the map's own values.
+                param.after_initialize = None
+                param.initialize(ctx=weight.list_ctx())
+
+    def after_removal(self) -> None:
+        self.record.remove_map()
+
+    def _norms_at_start(self) -> list[WeightNorm]:
+        inside = [block for _, block in blocks.walk(self.block)]
+        return [block for block in inside if isinstance(block, WeightNorm) and block.is_at_start()]
+
+    def _start_again(self, weight: ManifoldParameter) -> None:
+        """Have each WeightNorm that is still untrained take its lengths from the weight as it is now."""
+        norms = self._norms_at_start()
+        self._follows_weight = bool(norms)
+        if not norms or not weight.has_data:
+            return
+        with contextlib.ExitStack() as hooks:
+            for norm in norms:
+                hook = norm.register_forward_pre_hook(lambda norm, inputs: norm.start_from(*inputs))
+                hooks.callback(hook.detach)
+            self._run_outside_pass(weight)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle outlives the context that disabled the map.
+        return {**vars(self), "is_disabled": False, "_started_at": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "record" not in state:  # Release 0.3.0 pickled it.
+            self.record = Record(map_count=1)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightMap:
+        """A copy computes what the original does now, so that `freeze` leaves out a disabled map."""
+        duplicate = memo[id(self)] = object.__new__(WeightMap)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo), _started_at=None)
+        return duplicate
+
     def __repr__(self) -> str:
-        return " ".join(repr(self.block).split()).replace("( )", "()")
+        text = " ".join(repr(self.block).split()).replace("( )", "()")
+        return f"{text} (disabled)" if self.is_disabled else text
 
 
-def attach(owners: list[Block], param: Parameter, weight_map: WeightMap) -> None:
-    mapped = ManifoldParameter.adopt(param)
-    mapped.maps += (weight_map,)
-    for own in () if weight_map.is_fitted else weight_map.parameters.values():
-        own.after_initialize = functools.partial(weight_map.fit_if_ready, mapped)
-    attaching.use_dense_gradient(param)
-    graphs.invalidate(param)
-    mapped._constrained_at = mapped._changed_at
-    for owner in owners:
-        attaching.adopt_parameters(owner)
-        overrides.add_to(owner)
+def is_initialized(param: Parameter) -> bool:
+    """Whether it has values, or will get them from the first batch."""
+    return param._data is not None or bool(param._deferred_init)
+
+
+def _rename_parameters(block: HybridBlock, prefix: str) -> None:
+    """Name each parameter by `prefix` and its dotted path, since all copies of a map have the same names."""
+    for param, path in paths.first_paths(block).items():
+        ManifoldParameter.adopt(param).name = prefix + path
+    for path, inner in blocks.walk(block):
+        inner.params._prefix = prefix + path
+        inner.params._params = {param.name: param for param in inner.params.values()}
+
+
+def attach(layers: Sequence[Block], weight: ManifoldParameter, weight_map: WeightMap) -> None:
+    """Put a map on a weight that `layers` hold."""
+    weight.maps += (weight_map,)
+    if not weight_map.is_fitted:
+        for param in weight_map.parameters.values():
+            param.after_initialize = functools.partial(weight_map.fit_if_ready, weight)
+    attaching.use_dense_gradient(weight)
+    graphs.invalidate(weight)
+    weight._constrained_at = weight._changed_at
+    for layer in layers:
+        attaching.adopt_parameters(layer)
+        overrides.add_to(layer)
         for method in collect_params, _collect_params_with_prefix:
-            vars(owner)[method.__name__] = overrides.Override(method, owner)
-        if isinstance(owner, nn.Embedding):
-            owner._kwargs["sparse_grad"] = False
+            vars(layer)[method.__name__] = overrides.Override(method, layer)
+        if isinstance(layer, nn.Embedding):
+            blocks.operator_options(layer)["sparse_grad"] = False
 
 
-def collect_params(block: Block, select: str | None = None) -> ParameterDict:
-    found = type(block).collect_params(block, select)
-    for param in () if graphs.is_inferring.get() else block.params.values():
+def collect_params(layer: Block, select: str | None = None) -> ParameterDict:
+    found = type(layer).collect_params(layer, select)
+    if graphs.is_inferring.get():  # That graph leaves out the maps, and Gluon would miss their parameters.
+        return found
+    for param in layer.params.values():
         for weight_map in getattr(param, "maps", ()):
-            found.update(weight_map.block.collect_params(select))
+            # Gluon warns of parameters that a graph is given and does not use.
+            is_left_out_of_graph = weight_map.is_disabled and scope.call.get() is not None
+            if not is_left_out_of_graph:
+                found.update(weight_map.block.collect_params(select))
     return found
 
 
-def _collect_params_with_prefix(block: Block, prefix: str = "") -> dict[str, Parameter]:
-    found = type(block)._collect_params_with_prefix(block, prefix)
-    for name, param in blocks.own_parameters(block).items():
-        for key, weight_map in blocks.named_maps(f"{prefix}.{name}" if prefix else name, param).items():
+def _collect_params_with_prefix(layer: Block, prefix: str = "") -> dict[str, Parameter]:
+    found = type(layer)._collect_params_with_prefix(layer, prefix)
+    for name, param in blocks.own_parameters(layer).items():
+        for key, weight_map in blocks.named_maps(paths.join(prefix, name), param).items():
             found.update(weight_map.block._collect_params_with_prefix(key))
     return found
-
-
-class Adapter(ParameterDict):
-    """Parameters that are saved under their dotted paths, which another process will give them too."""
-
-    def __init__(self, named: dict[str, Parameter]) -> None:
-        super().__init__()
-        self._paths = {param.name: path for path, param in named.items()}
-        self.update({param.name: param for param in named.values()})
-
-    def _by_path(self) -> dict[str, Parameter]:
-        return {self._paths.get(name, name): param for name, param in self.items()}
-
-    def save(self, filename: Any) -> None:
-        """Write these parameters, and no others."""
-        mx.nd.save(str(filename), {path: legacy(param._reduce()) for path, param in self._by_path().items()})
-
-    def load(self, filename: Any, ctx: Any = None) -> None:
-        """Read what `save` wrote. A file that does not fit raises `ValueError`, and changes nothing."""
-        named, saved = self._by_path(), dict(mx.nd.load(str(filename)) or {})
-        for path in sorted({*named, *saved}):
-            if path not in saved or path not in named:
-                where = "this adapter" if path in named else "the file"
-                raise ValueError(f"{filename} does not fit: only {where} has {path}")
-            shape, wanted = saved[path].shape, named[path].shape or saved[path].shape
-            if len(shape) != len(wanted) or any(0 < size != given for size, given in zip(wanted, shape)):
-                raise ValueError(f"{filename} does not fit: its {path} has shape {shape}, and not {wanted}")
-        for path, param in named.items():
-            param._load_init(saved[path], ctx, cast_dtype=True)

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from mxnet.gluon import Block, HybridBlock, ParameterDict
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from mxnet.gluon import Block, HybridBlock, Parameter
 
 from .._gluon import blocks, deconvolution
 from .._gluon.attaching import require_traceable
 from .._gluon.lookup import Names, find_parameters
-from .._gluon.parameter import ManifoldParameter, raw_array, require_data, upkeep
+from .._gluon.parameter import ManifoldParameter, require_data, upkeep
 from ..network import make_plain
 from . import applying, statistics
+from .adapter import Adapter
+from .applying import WeightMap
 
 
-def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> ParameterDict:
+def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Adapter:
     """Make parameters read as ``weight_map(weight)`` in a forward pass, after `A` if they are constrained.
 
     The new parameters are in ``block.collect_params()`` and in checkpoints, beside the original keys. They
-    are initialized at once if the weight has values, and otherwise by the first batch. While they alone are
-    trained, `BatchNorm` layers use their running statistics, and leave them as they are.
+    are initialized at once if the weight has values, and otherwise by the first batch.
+
+    A `BatchNorm` in `block` that is frozen by now keeps its running statistics, and normalizes by them in
+    training too, until it is unfrozen or the last map is removed.
 
     Parameters
     ----------
     block : Block
+        The whole network, if the adapter is to be saved.
     name : str or list of str
         As in `constrain`. All the matches are mapped, or none. Patterns skip the maps' own parameters.
     weight_map : HybridBlock
@@ -30,8 +39,8 @@ def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Parameter
 
     Returns
     -------
-    ParameterDict
-        The new parameters. Its ``save(filename)`` and ``load(filename)`` work across processes.
+    maps.Adapter
+        The new parameters, as a `ParameterDict` that can be saved and loaded by itself.
 
     Examples
     --------
@@ -46,22 +55,46 @@ def parametrize(block: Block, name: Names, weight_map: HybridBlock) -> Parameter
     if not isinstance(weight_map, HybridBlock):
         raise TypeError(f"weight_map must be a HybridBlock, such as maps.LowRank(4); got {weight_map!r}")
     deconvolution.wait_until_readable()
-    prepared = {}
-    new: dict[str, ManifoldParameter] = {}
-    for path, (owner, param) in find_parameters(block, name).items():
-        require_traceable(owner, param)
-        key = blocks.map_key(path, len(ManifoldParameter.adopt(param).maps))
-        prepared[param] = own = applying.WeightMap(weight_map, owner, param, f"{owner.prefix}{key}.")
-        if raw_array(param) is not None:
-            own.fit(param)
-        new.update((f"{key}.{attribute}", added) for attribute, added in own.parameters.items())
-    statistics.set_trainers_aside(block)
-    holders = list(blocks.named_parameters(block).values())
-    for param, own in prepared.items():
-        applying.attach([owner for owner, held in holders if held is param], param, own)
-    statistics.watch()
-    statistics.hold(block)
-    return applying.Adapter(new)
+    matches = find_parameters(block, name)
+    record = statistics.Record(len(matches))
+    maps = {}
+    for path, (layer, weight) in matches.items():
+        place = len(getattr(weight, "maps", ()))
+        own_copy = new_map(weight_map, layer, weight, blocks.map_key(path, place), record)
+        own_copy.move_to(weight)
+        if weight.has_data:
+            own_copy.fit(weight)
+        maps[own_copy] = weight, place
+    adapter = Adapter(block)
+    adapter._add(maps, [])
+
+    # Nothing can fail from here on.
+    record.start(block)
+    attach_all(block, maps)
+    return adapter
+
+
+def new_map(
+    template: HybridBlock, layer: Block, weight: Parameter, key: str, record: statistics.Record
+) -> WeightMap:
+    """A copy of `template` for a weight of `layer`. It is not attached yet."""
+    require_traceable(layer, weight)
+    dtype = np.dtype(weight.dtype).name
+    if dtype not in ("float32", "float64"):
+        raise ValueError(
+            f"cannot map {weight.name}, which is {dtype}: maps compute in float32 or float64. "
+            "Call net.cast('float32') first"
+        )
+    ManifoldParameter.adopt(weight)
+    return WeightMap(template, layer, weight, f"{layer.prefix}{key}.", record)
+
+
+def attach_all(net: Block, maps: Mapping[WeightMap, tuple[ManifoldParameter, int]]) -> None:
+    layers_of: dict[Parameter, list[Block]] = {}
+    for layer, param in blocks.named_parameters(net).values():
+        layers_of.setdefault(param, []).append(layer)
+    for weight_map, (weight, _) in maps.items():
+        applying.attach(layers_of[weight], weight, weight_map)
 
 
 def unparametrize(block: Block, name: Names, merge: bool = True) -> None:
@@ -86,14 +119,15 @@ def unparametrize(block: Block, name: Names, merge: bool = True) -> None:
     >>> layer.weight.data().asnumpy()
     array([[3., 3.]], dtype=float32)
     """
-    found = find_parameters(block, name).items()
-    if not (matches := {path: param for path, (_, param) in found if getattr(param, "maps", ())}):
+    found = find_parameters(block, name)
+    matches = {path: param for path, (_, param) in found.items() if getattr(param, "maps", ())}
+    if not matches:
         raise ValueError(f"{name} has no map; parametrize adds one")
+    statistics.hold_until_last_map(block)
     if merge:
         for param in matches.values():
             require_data(param)
             upkeep.require_accepted(param)
-        make_plain(matches, float("inf"))
+        make_plain(matches, math.inf)
     for param in matches.values():
         param.drop_maps()
-    statistics.hold(block)

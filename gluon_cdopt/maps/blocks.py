@@ -13,18 +13,38 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from .. import _checks, transfers
-from .._arrays import Tensor, as_kind, from_numpy, in_current_mode, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, from_numpy, in_current_mode, is_numpy_kind, legacy, operators
 from .._gluon.copying import Layer
 from .._gluon.parameter import ManifoldParameter, raw_array
 from ..constraint import ManifoldClass
 from ..manifolds import Euclidean, SpecialOrthogonal
 from ..network import constrain
 
+# A shorter row has no direction that float32 can differentiate.
+SHORTEST_ROW = 1e-12
 
-class _Map(Layer):
-    def _add(self, name: str, shape: tuple[int, ...], init: Any) -> Parameter:
+
+class ReadyMadeMap(Layer):
+    """A map that can be built again from its `settings`, and that knows the shapes of its parameters."""
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that it was built with."""
+        raise NotImplementedError
+
+    def set_shapes(self, outputs: int, inputs: int) -> None:
+        """Give its parameters the shapes for a matrix of this size."""
+        raise NotImplementedError
+
+    def _map(self, F: ModuleType, weight: Tensor, *args: Any, **params: Any) -> Tensor:
+        """The mapped matrix, from legacy tensors."""
+        raise NotImplementedError
+
+    def _add(self, name: str, shape: tuple[int, ...], init: Any) -> ManifoldParameter:
         param = self.params.get(name, shape=shape, init=init, allow_deferred_init=True)
         return ManifoldParameter.adopt(param)
+
+    def infer_shape(self, weight: NDArray) -> None:
+        self.set_shapes(*weight.shape)
 
     def hybrid_forward(self, F: ModuleType, weight: Tensor, **params: Tensor) -> Tensor:
         own = {name: legacy(value) for name, value in params.items()}
@@ -32,7 +52,7 @@ class _Map(Layer):
 
 
 class _UnitColumns(mx.init.Initializer):
-    """Random columns with a norm near one, so that a rate moves the weight as far at any width."""
+    """Random columns with a norm near one, so that a learning rate moves the weight as far at any width."""
 
     def _init_weight(self, name: str, values: NDArray) -> None:
         values = legacy(values)
@@ -44,7 +64,7 @@ class _Identities(mx.init.Initializer):
         legacy(values)[:] = np.broadcast_to(np.eye(values.shape[-1]), values.shape)
 
 
-class LowRank(_Map):
+class LowRank(ReadyMadeMap):
     """``W + alpha / rank * U V'``, which starts as `W` (Hu et al., 2021).
 
     `u` has shape ``(outputs, rank)`` and `v` ``(inputs, rank)``.
@@ -80,18 +100,35 @@ class LowRank(_Map):
             self.s = self._add("s", (self.rank, self.rank), "zeros")
             constrain(self, ["u", "v"], manifold_class, weight_var_transfer=transfers.identity)
 
-    def infer_shape(self, weight: NDArray) -> None:
-        self.u.shape, self.v.shape = ((size, self.rank) for size in weight.shape)
+    def settings(self) -> dict[str, Any]:
+        has_core = "s" in self._reg_params
+        manifold_class = self.u.declared.manifold_class if has_core else Euclidean
+        return {"rank": self.rank, "alpha": float(self.alpha), "manifold_class": manifold_class}
+
+    def set_shapes(self, outputs: int, inputs: int) -> None:
+        self.u.shape = (outputs, self.rank)
+        self.v.shape = (inputs, self.rank)
+
+    def left_factor(self, u: Tensor, s: Tensor | None = None) -> Tensor:
+        """The matrix that multiplies ``V'`` in the update."""
+        left = u if s is None else operators(u).dot(u, s)
+        return left if self.alpha == self.rank else left * (self.alpha / self.rank)
 
     def _map(self, F: ModuleType, weight: Tensor, u: Tensor, v: Tensor, s: Tensor | None = None) -> Tensor:
-        left = (u if s is None else F.dot(u, s)) * (self.alpha / self.rank)
-        return F.elemwise_add(weight, F.dot(left, v, transpose_b=True))
+        update = F.dot(self.left_factor(u, s), v, transpose_b=True)
+        # With elemwise_add, the update's gradient is wrong beside a weight that is frozen or accumulates.
+        return F.add_n(weight, update)
 
     def __repr__(self) -> str:
-        return f"LowRank({self.rank})"
+        arguments = [str(self.rank)]
+        if self.alpha != self.rank:
+            arguments.append(f"alpha={self.alpha:g}")
+        if self.u.is_constrained:
+            arguments.append(f"manifold_class={self.u.declared.name}")
+        return f"LowRank({', '.join(arguments)})"
 
 
-class Rotation(_Map):
+class Rotation(ReadyMadeMap):
     """``W R``, with `R` block-diagonal and orthogonal, which starts as `W` (Qiu et al., 2023).
 
     It keeps ``W W'``: the lengths of the rows, and the angles between them. `blocks` has shape
@@ -113,29 +150,39 @@ class Rotation(_Map):
 
     def __init__(self, block_size: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.block_size = size = _checks.size("block_size", block_size)
-        self.blocks = self._add("blocks", (0, size, size), _Identities())
+        self.block_size = _checks.size("block_size", block_size)
+        self.blocks = self._add("blocks", (0, self.block_size, self.block_size), _Identities())
         constrain(self, "blocks", SpecialOrthogonal, weight_var_transfer=transfers.identity)
 
-    def infer_shape(self, weight: NDArray) -> None:
-        count, rest = divmod(weight.shape[1], self.block_size)
+    def settings(self) -> dict[str, Any]:
+        return {"block_size": self.block_size}
+
+    def set_shapes(self, outputs: int, inputs: int) -> None:
+        count, rest = divmod(inputs, self.block_size)
         if rest:
-            raise ValueError(f"block_size={self.block_size} does not divide the width, {weight.shape[1]}")
+            raise ValueError(f"block_size={self.block_size} does not divide the width, {inputs}")
         self.blocks.shape = (count, self.block_size, self.block_size)
 
-    def _map(self, F: ModuleType, weight: Tensor, blocks: Tensor) -> Tensor:
+    def rotate(self, rows: Tensor, blocks: Tensor, inverse: bool = False) -> Tensor:
+        """``rows @ R``, or ``rows @ R.T`` if `inverse`, for a matrix of `rows`."""
         count, size, _ = self.blocks.shape
-        slabs = weight.reshape((-1, count, size)).transpose((1, 0, 2))
-        return F.batch_dot(slabs, blocks).transpose((1, 0, 2)).reshape((-1, count * size))
+        slabs = rows.reshape((-1, count, size)).transpose((1, 0, 2))
+        rotated = operators(rows).batch_dot(slabs, blocks, transpose_b=inverse)
+        return rotated.transpose((1, 0, 2)).reshape((-1, count * size))
+
+    def _map(self, F: ModuleType, weight: Tensor, blocks: Tensor) -> Tensor:
+        return self.rotate(weight, blocks)
 
     def __repr__(self) -> str:
         return f"Rotation({self.block_size})"
 
 
-class WeightNorm(_Map):
+class WeightNorm(ReadyMadeMap):
     """Each row's direction times a learned length, which starts as its own (Salimans and Kingma, 2016).
 
-    `length` has shape ``(outputs,)``. A row of zeros has no direction, and is refused.
+    `length` has shape ``(outputs,)``. Until it is trained, it follows a weight that is loaded or assigned.
+    A weight with a row of zeros is refused, since that row could never grow. One that becomes zero later
+    reads as zero.
 
     Examples
     --------
@@ -145,26 +192,49 @@ class WeightNorm(_Map):
     (array([[3., 4.]], dtype=float32), array([5.], dtype=float32))
     """
 
+    # What `start_from` last gave to `length`.
+    _start: np.ndarray | None = None
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.length = self._add("length", (0,), "ones")
 
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def set_shapes(self, outputs: int, inputs: int) -> None:
+        self.length.shape = (outputs,)
+
     def infer_shape(self, weight: NDArray) -> None:
-        lengths = np.linalg.norm(weight.asnumpy().astype(np.float64), axis=1)
-        if not lengths.all():
-            raise ValueError(f"row {lengths.argmin()} is zero, and has no direction")
-        if raw_array(self.length) is None:
-            self.length.set_data(in_current_mode(from_numpy(lengths, weight.dtype)))
+        is_zero = ~weight.asnumpy().any(axis=1)
+        if is_zero.any():
+            raise ValueError(f"row {is_zero.argmax()} is zero, and has no direction")
+        if not self.length.has_data:
+            self.start_from(weight)
+
+    def start_from(self, weight: NDArray) -> None:
+        """Take the lengths that the rows have, so that the map leaves `weight` as it is."""
+        self._start = np.linalg.norm(weight.asnumpy().astype(np.float64), axis=1).astype(weight.dtype)
+        self.length.set_data(in_current_mode(from_numpy(self._start)))
+
+    def is_at_start(self) -> bool:
+        """Whether `length` has been neither trained nor loaded since `start_from`."""
+        if self._start is None or not self.length.has_data:
+            return False
+        lengths = raw_array(self.length).asnumpy()
+        return np.array_equal(lengths, self._start.astype(lengths.dtype), equal_nan=True)
 
     def _map(self, F: ModuleType, weight: Tensor, length: Tensor) -> Tensor:
-        norms = weight.square().sum(axis=1, keepdims=True).sqrt()
+        squares = weight.square().sum(axis=1, keepdims=True)
+        # A row without a direction is divided by one, which keeps it and its gradient finite.
+        norms = (squares + (squares < SHORTEST_ROW**2)).sqrt()
         return F.broadcast_mul(weight, length.reshape((-1, 1)) / norms)
 
     def __repr__(self) -> str:
         return "WeightNorm()"
 
 
-class Scale(_Map):
+class Scale(ReadyMadeMap):
     """Each row times a learned number. On unit rows it makes a cosine classifier.
 
     `scale` has shape ``(outputs,)``.
@@ -188,11 +258,18 @@ class Scale(_Map):
             raise ValueError(f"init must be a finite number, got {init!r}")
         self.scale: Parameter = self._add("scale", (0,), mx.init.Constant(float(init)))
 
-    def infer_shape(self, weight: NDArray) -> None:
-        self.scale.shape = weight.shape[:1]
+    def settings(self) -> dict[str, Any]:
+        return {"init": self.scale.init.value}
+
+    def set_shapes(self, outputs: int, inputs: int) -> None:
+        self.scale.shape = (outputs,)
 
     def _map(self, F: ModuleType, weight: Tensor, scale: Tensor) -> Tensor:
         return F.broadcast_mul(weight, scale.reshape((-1, 1)))
 
     def __repr__(self) -> str:
-        return "Scale()"
+        init = self.scale.init.value
+        return "Scale()" if init == 1 else f"Scale({init:g})"
+
+
+READY_MADE = (LowRank, Rotation, Scale, WeightNorm)

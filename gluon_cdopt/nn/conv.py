@@ -9,10 +9,12 @@ from typing import Any
 from mxnet.gluon import nn
 
 from .. import _kernels
-from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
+from .._arrays import Tensor, as_kind, is_numpy_kind, legacy, operators
+from .._checks import Shape
 from .._gluon import blocks
 from .._gluon.deconvolution import DefersGroups
 from .._gluon.folding import LazyWeight, folded_product_of
+from ..maps import side_paths
 from ._base import FeedforwardTwin
 from ._folding import fold
 from ._inputs import check_input, floating
@@ -158,12 +160,23 @@ class ManifoldConv3DTranspose(FeedforwardTwin, DefersGroups, nn.Conv3DTranspose)
 
 @folded_product_of(blocks.Convolution, ManifoldConv1D, ManifoldConv2D, ManifoldConv3D)
 def _convolution(layer: Any, F: ModuleType, x: Tensor, weight: LazyWeight, bias: Any = None) -> Tensor | None:
-    """With few pixels, `A` of the weight costs more than the convolution, so it acts on each output pixel."""
     shape = check_input(layer, x, weight.param.dtype)
     options = blocks.operator_options(layer)
     is_channels_first = options["layout"][1] == "C"
-    if weight.param.maps or shape is None or options["num_group"] > 1 or not is_channels_first:
+    if shape is None or options["num_group"] > 1 or not is_channels_first:
         return None
+    product = side_paths.convolution if weight.param.maps else _constrained_convolution
+    y = product(floating(x, weight.param.dtype), weight, legacy(bias), shape, options)
+    if y is None:
+        return None
+    y = as_kind(y, is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)
+
+
+def _constrained_convolution(
+    x: Tensor, weight: LazyWeight, bias: Tensor | None, shape: Shape, options: dict[str, Any]
+) -> Tensor | None:
+    """With few pixels, `A` of the weight costs more than the convolution, so it acts on each output pixel."""
     channels, *filter_shape = weight.param.shape
     rows = max(1, shape[0] * math.prod(shape[2:]) // math.prod(options["stride"]))
     # Laying the output out by pixels, and back, takes two passes over it.
@@ -172,13 +185,11 @@ def _convolution(layer: Any, F: ModuleType, x: Tensor, weight: LazyWeight, bias:
     factor = fold(weight, rows, axis=0)
     if factor is None:
         return None
-    inputs = floating(x, weight.param.dtype)
-    product = F.Convolution(inputs, weight.raw, name="fwd", **{**options, "no_bias": True})
+    F = operators(x)
+    product = F.Convolution(x, weight.raw, name="fwd", **{**options, "no_bias": True})
     last_axis = len(shape) - 1
     pixels = product.transpose((0, *range(2, last_axis + 1), 1))
     y = factor(pixels.reshape((-1, channels)))
     if bias is not None:
-        y = F.broadcast_add(y, legacy(bias).reshape((1, -1)))
-    y = F.reshape_like(y, pixels).transpose((0, last_axis, *range(1, last_axis)))
-    y = as_kind(y, is_numpy_kind(x))
-    return y if layer.act is None else layer.act(y)
+        y = F.broadcast_add(y, bias.reshape((1, -1)))
+    return F.reshape_like(y, pixels).transpose((0, last_axis, *range(1, last_axis)))

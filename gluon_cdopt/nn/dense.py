@@ -13,9 +13,11 @@ from .._gluon import blocks
 from .._gluon.folding import LazyWeight, folded_product_of
 from .._gluon.tracing import needs_shapes
 from .._kernels import MAX_ENTRIES_FOR_STOCK_DENSE, add_to_rows, trained_linear
+from ..maps import side_paths
 from ._base import FeedforwardTwin, StockTwin
 from ._folding import fold
 from ._inputs import check_input, count_rows, floating, restore_leading_axes
+from ._mkldnn import safe_to_reshape
 
 
 class ManifoldDense(FeedforwardTwin, nn.Dense):
@@ -70,17 +72,29 @@ class ManifoldEmbedding(StockTwin, nn.Embedding):
 
 @folded_product_of(nn.Dense, ManifoldDense)
 def _dense(layer: nn.Dense, F: ModuleType, x: Tensor, weight: LazyWeight, bias: Any = None) -> Tensor | None:
-    if weight.param.maps:
-        return None
     units, width = weight.param.shape
     flatten = blocks.flattens_input(layer)
     check_input(layer, x, weight.param.dtype)
-    inputs = floating(x, weight.param.dtype)
+    inputs = floating(safe_to_reshape(legacy(x)), weight.param.dtype)
     if isinstance(inputs, NDArray):
         given_width = inputs.size // len(inputs) if flatten else inputs.shape[-1]
         if given_width != width:
             raise ValueError(f"{layer.name} has in_units={width}, but its input has shape {inputs.shape}")
     rows = count_rows(inputs, width)
+    if weight.param.maps:
+        y = side_paths.dense(inputs, weight, legacy(bias), rows, flatten)
+    else:
+        y = _constrained_dense(inputs, weight, legacy(bias), rows, flatten)
+    if y is None:
+        return None
+    y = as_kind(y, is_numpy_kind(x))
+    return y if layer.act is None else layer.act(y)
+
+
+def _constrained_dense(
+    inputs: Tensor, weight: LazyWeight, bias: Tensor | None, rows: int, flatten: bool
+) -> Tensor | None:
+    units, width = weight.param.shape
     factor = fold(weight, rows, axis=0)
     if factor is None and max(rows, width) * units <= MAX_ENTRIES_FOR_STOCK_DENSE:
         return None
@@ -90,19 +104,19 @@ def _dense(layer: nn.Dense, F: ModuleType, x: Tensor, weight: LazyWeight, bias: 
     else:
         y = factor(trained_linear(samples, weight.raw, (units, width), flatten))
     if bias is not None:
-        y = add_to_rows(y, legacy(bias), (rows, units))
-    if not flatten:
-        y = restore_leading_axes(y, inputs)
-    y = as_kind(y, is_numpy_kind(x))
-    return y if layer.act is None else layer.act(y)
+        y = add_to_rows(y, bias, (rows, units))
+    return y if flatten else restore_leading_axes(y, inputs)
 
 
 @folded_product_of(nn.Embedding, ManifoldEmbedding)
 def _embedding(layer: nn.Embedding, F: ModuleType, x: Tensor, weight: LazyWeight) -> Tensor | None:
     """Where each row is constrained by itself, only the rows that are looked up need `A`."""
     check_input(layer, x)
+    if weight.param.maps:
+        y = side_paths.embedding(legacy(x), weight, count_rows(x, 1), blocks.operator_options(layer))
+        return as_kind(y, is_numpy_kind(x))
     constraint = weight.param.constraint
-    if weight.param.maps or not constraint.is_row_wise:
+    if not constraint.is_row_wise:
         return None
     options = {**blocks.operator_options(layer), "sparse_grad": blocks.has_sparse_gradient(weight.param)}
     vectors = F.Embedding(legacy(x), weight.raw, name="fwd", **options)

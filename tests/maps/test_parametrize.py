@@ -6,6 +6,7 @@ import pickle
 import gluon_cdopt as gc
 from gluon_cdopt import maps
 from gluon_cdopt.manifolds import Oblique, Stiefel
+from tests.maps.support import MAPS, adapt, over_maps
 from tests.support import (
     array,
     assert_close,
@@ -14,7 +15,6 @@ from tests.support import (
     normal,
     numpy,
     ready,
-    run_python,
     sequential,
     snapshot,
 )
@@ -23,17 +23,8 @@ from tests.training.support import TWO_CONTEXTS, train, violation
 import mxnet as mx
 import numpy as np
 import pytest
-import scipy.linalg
 from mxnet.gluon import Trainer, nn, rnn
 
-MAPS = {
-    "LowRank": (lambda: maps.LowRank(2, alpha=3), lambda W, u, v: W + 1.5 * u @ v.T),
-    "Stiefel": (lambda: maps.LowRank(2, manifold_class=Stiefel), lambda W, u, v, s: W + u @ s @ v.T),
-    "Rotation": (lambda: maps.Rotation(2), lambda W, blocks: W @ scipy.linalg.block_diag(*blocks)),
-    "WeightNorm": (maps.WeightNorm, lambda W, length: W * (length / np.linalg.norm(W, axis=1))[:, None]),
-    "Scale": (maps.Scale, lambda W, scale: W * scale[:, None]),
-}
-over_maps = pytest.mark.parametrize("kind", MAPS)
 # How to build a layer, its stock twin, the name of a weight, and an input's shape.
 LAYERS = {
     "dense": (lambda: nn.Dense(4), None, "weight", (3, 6)),
@@ -49,15 +40,6 @@ LAYERS = {
         (3, 2, 6),
     ),
 }
-
-
-def adapt(net, adapter, x, steps=3):
-    trainer = Trainer(adapter, "adam", {"learning_rate": 0.05})
-    for _ in range(steps):
-        with mx.autograd.record():
-            loss = (net(x) - 1) ** 2
-        loss.backward()
-        trainer.step(len(x))
 
 
 @over_maps
@@ -182,7 +164,7 @@ def test_maps_stack_and_come_off(mode, hybrid):
     layer, x = ready(gc.ManifoldDense(4, in_units=6, manifold_class=Stiefel), hybrid), normal(2, 6)
     before = numpy(layer(x))
     gc.parametrize(layer, "weight", maps.Scale(2)), gc.parametrize(layer, "weight", maps.WeightNorm())
-    assert "weight through Scale(), weight through WeightNorm()" in str(sequential(layer))
+    assert "weight through Scale(2), weight through WeightNorm()" in str(sequential(layer))
     assert_close(layer(x), 2 * before)
     twin = copy.deepcopy(layer)
     gc.unparametrize(layer, "weight"), gc.unparametrize(twin, "weight", merge=False)
@@ -231,58 +213,115 @@ def test_a_map_that_does_not_fit_changes_nothing(weight_map, cause):
     assert str(net) == text
 
 
-@pytest.mark.parametrize(("name", "rank"), [("*.weight", 1), ("0.weight", 2), (["*.weight", "1.bias"], 2)])
-def test_a_file_that_does_not_fit_changes_nothing(name, rank, tmp_path):
-    net, other = (ready(sequential(nn.Dense(6, in_units=8), nn.Dense(3, in_units=6))) for _ in range(2))
-    gc.parametrize(other, name, maps.LowRank(rank)).save(tmp_path / "task")
-    adapter = gc.parametrize(net, "*.weight", maps.LowRank(2))
-    before = snapshot(net)
-    with pytest.raises(ValueError, match=r"does not fit.*\d\.(weight|bias)"):
-        adapter.load(tmp_path / "task")
-    assert_same_weights(snapshot(net), before)
+class Shifted(nn.HybridBlock):
+    """A user's map that adds straight to the weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = self.params.get("shift", shape=(32, 32), init="zeros")
+
+    def hybrid_forward(self, F, weight, shift):
+        return weight + shift
 
 
-def normalized(hybrid=False):
-    mx.random.seed(0)
-    return ready(
-        sequential(nn.Dense(4, in_units=6), nn.BatchNorm(in_channels=4), nn.Dense(2, in_units=4)), hybrid
-    )
+@pytest.mark.parametrize("kind", [*MAPS, "user's"])
+@pytest.mark.parametrize("rows", [4, 512])
+@pytest.mark.parametrize("grad_req", ["null", "add"])
+@pytest.mark.parametrize("options", [{"active": False}, {"static_alloc": True}], ids=["eager", "static"])
+def test_the_maps_gradients_do_not_depend_on_the_bases_grad_req(kind, rows, grad_req, options):
+    def gradients():
+        for _ in range(2):
+            with mx.autograd.record():
+                loss = layer(x) ** 2
+            loss.backward()
+        return {name: numpy(param.grad()) for name, param in adapter.items()}
+
+    layer, x = ready(nn.Dense(32, in_units=32)), normal(rows, 32)
+    adapter = gc.parametrize(layer, "weight", MAPS[kind][0]() if kind in MAPS else Shifted())
+    adapt(layer, adapter, x)
+    expected = gradients()
+    layer.weight.grad_req = layer.bias.grad_req = grad_req
+    layer.hybridize(**options)
+    adapter.zero_grad()
+    assert_same_weights(gradients(), expected, 1e-5)
 
 
-ELSEWHERE = """
-import gluon_cdopt as gc, mxnet as mx
-from tests.maps.test_parametrize import normalized
-others, net = normalized(), normalized()
-net.load_parameters("{folder}/base")
-gc.parametrize(net{part}, "{name}", gc.maps.LowRank(2)).load("{folder}/task")
-mx.nd.save("{folder}/outputs", net(mx.nd.ones((1, 6))))
-"""
+def test_maps_print_their_settings():
+    ready_made = [build() for build, _ in MAPS.values()] + [maps.LowRank(2), maps.Scale(0.5)]
+    assert list(map(repr, ready_made)) == [
+        "LowRank(2, alpha=3)",
+        "LowRank(2, manifold_class=Stiefel)",
+        "Rotation(2)",
+        "WeightNorm()",
+        "Scale()",
+        "LowRank(2)",
+        "Scale(0.5)",
+    ]
 
 
-@pytest.mark.parametrize(("part", "name", "freezes"), [("", "[02].weight", True), ("[2]", "weight", False)])
-def test_an_adapters_file_gives_the_same_predictions_in_another_process(
-    part, name, freezes, hybrid, tmp_path
-):
-    net = normalized(hybrid)
-    train(net, Trainer(net.collect_params(), "sgd"))
-    net.save_parameters(str(tmp_path / "base"))
-    if freezes:
-        net.collect_params().setattr("grad_req", "null")
-    adapter = gc.parametrize(net[2] if part else net, name, maps.LowRank(2))
-    adapt(net, adapter, normal(8, 6) + 3)
-    adapter.save(tmp_path / "task")
-    assert len(mx.nd.load(str(tmp_path / "task"))) == len(adapter.keys())
-    run_python("-c", ELSEWHERE.format(folder=tmp_path, part=part, name=name))
-    assert_close(mx.nd.load(str(tmp_path / "outputs"))[0], net(mx.nd.ones((1, 6))), 1e-6)
+def low_rank_then_norm():
+    return sequential(maps.LowRank(2), maps.WeightNorm())
 
 
-@pytest.mark.parametrize("then", ["all weights", "merged", "frozen"])
-def test_batch_norm_follows_the_batches_whenever_the_base_is_trained(then, hybrid, mode):
-    net = normalized(hybrid)
-    adapt(net, gc.parametrize(net, "0.weight", maps.WeightNorm()), normal(8, 6))
-    assert_close(net[1].running_mean, np.zeros(4), 0)
-    if then == "merged":
-        gc.unparametrize(net, "0.weight")
-    net = gc.freeze(net) if then == "frozen" else net
-    train(net, Trainer(net.collect_params(), "sgd"))
-    assert np.abs(numpy(net[1].running_mean)).min() > 0
+@pytest.mark.parametrize("build_map", [maps.WeightNorm, low_rank_then_norm])
+@pytest.mark.parametrize("way", ["load", "load after a pass", "load uninitialized", "set_data", "in place"])
+def test_weight_norm_starts_from_a_base_that_comes_later(way, build_map, mode, hybrid, tmp_path):
+    base, x = ready(sequential(nn.Dense(4, in_units=6)), init=mx.init.Normal(3)), normal(5, 6)
+    base.save_parameters(str(tmp_path / "base"))
+    net = sequential(nn.Dense(4, in_units=6))
+    if way != "load uninitialized":
+        net.initialize()
+    net.hybridize(hybrid)
+    gc.parametrize(net, "0.weight", build_map())
+    if way == "load after a pass":
+        with mx.autograd.record():
+            net(x)
+    if way == "set_data":
+        net[0].weight.set_data(base[0].weight.data())
+    elif way == "in place":
+        net[0].weight.data()[:] = base[0].weight.data()
+    else:
+        net.load_parameters(str(tmp_path / "base"), allow_missing=True)
+    if way in ("load", "set_data", "in place"):
+        assert_close(gc.freeze(net)(x), base(x))
+    assert_close(net(x), base(x))
+
+
+def test_weight_norm_keeps_lengths_that_were_trained_or_that_a_loop_by_hand_holds(tmp_path):
+    layer, x = ready(nn.Dense(4, in_units=6)), normal(5, 6)
+    layer.save_parameters(str(tmp_path / "base"))
+    adapter = gc.parametrize(layer, "weight", maps.WeightNorm())
+    (length,) = adapter.values()
+    start = numpy(length)
+    with mx.autograd.record():
+        loss = (layer(x) - 1) ** 2
+    loss.backward()
+    layer.weight.set_data(layer.weight.data() - layer.weight.grad())
+    layer(x)
+    assert_close(length, start, 0)
+    adapt(layer, adapter, x)
+    trained = numpy(length)
+    layer.load_parameters(str(tmp_path / "base"), allow_missing=True)
+    assert_close(length, trained, 0)
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1e-40])
+def test_a_row_that_vanishes_under_weight_norm_reads_as_zero_and_can_grow(size, hybrid):
+    layer, x = ready(nn.Dense(3, in_units=4, use_bias=False), hybrid), normal(5, 4)
+    adapt(layer, gc.parametrize(layer, "weight", maps.WeightNorm()), x)
+    layer.weight.data()[1] = size
+    assert_close(layer(x)[:, 1], np.zeros(5))
+    adapt(layer, layer.collect_params(), x)
+    assert np.isfinite(numpy(layer(x))).all() and np.abs(numpy(layer(x))[:, 1]).max() > 1e-3
+
+
+@over_maps
+def test_a_float16_base_is_refused_with_the_remedy(kind):
+    layer = ready(nn.Dense(4, in_units=6, dtype="float16"))
+    with pytest.raises(ValueError, match=r"float16.*cast\('float32'\)"):
+        gc.parametrize(layer, "weight", MAPS[kind][0]())
+    layer.cast("float32")
+    gc.parametrize(layer, "weight", MAPS[kind][0]())
+    with pytest.raises(ValueError, match="float16"):
+        layer.cast("float16")
+    assert layer(normal(2, 6)).dtype == np.float32

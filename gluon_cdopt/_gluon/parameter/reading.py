@@ -162,13 +162,8 @@ class Reading(Base):
         return weight
 
     def guarded(self, raw: Tensor) -> Tensor:
-        """`raw`, behind an operator where MXNet would go wrong on the parameter's own array.
-
-        Inference can leave a grouped kernel in a layout of MKLDNN's that `reshape` fails on. And a map
-        may add to the weight, but if one summand is a frozen or accumulating parameter, the other gets a
-        wrong gradient.
-        """
-        return raw * 1 if self.is_grouped_kernel or self.maps else raw
+        """`raw`; or a copy, as inference can leave a grouped kernel in a layout that `reshape` fails on."""
+        return raw * 1 if self.is_grouped_kernel else raw
 
     def traced(self, function: Callable[[Symbol], Symbol], raw: Symbol, sketch: Callable[..., Any]) -> Symbol:
         """``function(raw)``. Until the weight has a shape, `sketch` gives a result of the same shape."""

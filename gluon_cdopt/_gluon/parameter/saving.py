@@ -35,6 +35,7 @@ class Saving(Writing):
         # A plain parameter may hold infinity on purpose, as a mask does.
         _require_numbers(self, values, allow_infinity=self.is_plain)
         for weight_map in self.maps:
+            weight_map.catch_up(self)
             for param in weight_map.parameters.values():
                 if param.has_data:
                     _require_numbers(param, raw_array(param), allow_infinity=False)
