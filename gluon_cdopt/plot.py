@@ -21,38 +21,58 @@ __all__ = ["gram", "singular_values", "violation"]
 
 
 def _axes(ax: Axes | None) -> Axes:
-    import matplotlib.pyplot as plt  # Here, so that importing the package does not pay for it.
+    """`ax` or a new one, with whole numbers along its x axis."""
+    import matplotlib.pyplot as plt  # Imported here, so that importing the package stays quick.
 
-    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+    if ax is None:
+        _, ax = plt.subplots(layout="constrained")
     ax.xaxis.set_major_locator(plt.MaxNLocator(integer=True, nbins="auto"))
     return ax
 
 
-def _weights(source: Any) -> dict[str, Any]:
-    """By path, a block's parameters that are constrained or are matrices; or `source` itself."""
+def _weights_by_path(source: Any) -> dict[str, Any]:
+    """The weights to draw: a block's parameters that are constrained or are matrices, or `source` itself."""
     if not isinstance(source, Block):
         return {"": source}
+    # Keyed by parameter, so that a shared one is drawn once.
     paths = {param: path for path, (_, param) in named_parameters(source).items()}
-    weights = {path: p for p, path in paths.items() if is_constrained(p) or len(p.shape or ()) > 1}
+    weights = {}
+    for param, path in paths.items():
+        if is_constrained(param) or len(param.shape or ()) > 1:
+            weights[path] = param
     if not weights:
         raise ValueError(f"{source.name} has no weight to draw")
     return weights
 
 
 def _tall_matrices(weight: Any) -> np.ndarray:
-    """A parameter's constrained matrices, or an array with one row per output, as ``(count, n, p)``."""
-    if is_constrained(weight):
-        values = np.stack([X.asnumpy() for X in weight.constraint.variables(weight.preview())])
-        values = values[..., None] if values.ndim == 2 else values
-    else:
-        wait_until_readable()
-        values = _checks.real_array(
-            "weight", legacy(weight.list_data()[0]) if isinstance(weight, Parameter) else weight
-        )
-        values = np.atleast_2d(values)
-        values = values.reshape(len(values), -1)
+    """A weight's matrices with shape ``(count, n, p)``, transposed if need be so that ``n >= p``."""
+    values = _variables(weight) if is_constrained(weight) else _one_row_per_output(weight)
     matrices = values.reshape(-1, *values.shape[-2:]).astype(np.float64)
-    return matrices if matrices.shape[1] > matrices.shape[2] else matrices.swapaxes(1, 2)
+    if matrices.shape[1] > matrices.shape[2]:
+        return matrices
+    return matrices.swapaxes(1, 2)
+
+
+def _variables(param: Parameter) -> np.ndarray:
+    """The manifold's variable for each gate of a constrained weight, stacked. A vector becomes a column."""
+    variables = np.stack([X.asnumpy() for X in param.constraint.variables(param.preview())])
+    if variables.ndim == 2:
+        return variables[..., None]
+    return variables
+
+
+def _one_row_per_output(weight: Any) -> np.ndarray:
+    """An unconstrained parameter, or an array, as a matrix. A vector becomes a row."""
+    wait_until_readable()
+    if isinstance(weight, Parameter):
+        weight = legacy(weight.list_data()[0])
+    values = np.atleast_2d(_checks.real_array("weight", weight))
+    return values.reshape(len(values), -1)
+
+
+def _legend_entry(label: str | None, path: str) -> str:
+    return f"{label} {path}".strip() if label else path
 
 
 def violation(history: Sequence[Any], ax: Axes | None = None, *, label: str | None = None) -> Axes:
@@ -65,7 +85,8 @@ def violation(history: Sequence[Any], ax: Axes | None = None, *, label: str | No
         or one number per step.
     ax : Axes, optional
     label : str, optional
-        Names the run in the legend, in place of a lone parameter's name.
+        The run's name in the legend. It precedes each parameter's name,
+        or replaces it if there is only one.
 
     Returns
     -------
@@ -80,11 +101,12 @@ def violation(history: Sequence[Any], ax: Axes | None = None, *, label: str | No
         raise ValueError("history is empty: append feasibility_report(net) to it after each step")
     ax = _axes(ax)
     if isinstance(history[0], Mapping):
-        for name in history[0]:
-            title = label if label and len(history[0]) == 1 else f"{label or ''} {name}".strip()
-            (line,) = ax.plot([report[name].effective for report in history], label=f"{title}, effective")
-            raw = [report[name].raw for report in history]
-            ax.plot(raw, "--", color=line.get_color(), alpha=0.6, label=f"{title}, raw")
+        for path in history[0]:
+            name = label if label and len(history[0]) == 1 else _legend_entry(label, path)
+            effective = [report[path].effective for report in history]
+            raw = [report[path].raw for report in history]
+            (line,) = ax.plot(effective, label=f"{name}, effective")
+            ax.plot(raw, "--", color=line.get_color(), alpha=0.6, label=f"{name}, raw")
     else:
         ax.plot(_checks.real_array("history", history), label=label)
     ax.set_yscale("log", nonpositive="mask")
@@ -98,8 +120,9 @@ def singular_values(weight: Any, ax: Axes | None = None, *, label: str | None = 
     Parameters
     ----------
     weight : block, Parameter or array
-        A constrained raw weight is seen in its layout, anything else with one row per output. A block
-        with several weights, such as an LSTM or a `Sequential`, gets a line for each, named by its path.
+        For a constrained parameter, the matrix is its raw weight in the manifold's layout, as a forward
+        pass would find it. Anything else is read as a matrix with one row per output. A block with
+        several weights, such as an LSTM or a `Sequential`, gets a line for each, named by its path.
     ax : Axes, optional
     label : str, optional
 
@@ -112,13 +135,14 @@ def singular_values(weight: Any, ax: Axes | None = None, *, label: str | None = 
     >>> singular_values(np.diag([1.0, 3.0])).lines[0].get_ydata()
     array([3., 1.])
     """
-    weights = _weights(weight)
+    weights = _weights_by_path(weight)
     spectra = [np.linalg.svd(_tall_matrices(each), compute_uv=False).ravel() for each in weights.values()]
     ax = _axes(ax)
     for path, values in zip(weights, spectra):
-        title = label if len(weights) == 1 else f"{label or ''} {path}".strip()
-        ax.plot(np.arange(1, len(values) + 1), np.sort(values)[::-1], marker=".", label=title)
-    ax.update_datalim([(1, 0)])
+        name = label if len(weights) == 1 else _legend_entry(label, path)
+        descending = np.sort(values)[::-1]
+        ax.plot(np.arange(1, len(values) + 1), descending, marker=".", label=name)
+    ax.update_datalim([(1, 0)])  # Show zero, or rounding errors around one would fill the plot.
     ax.autoscale_view()
     ax.set(xlabel="index", ylabel="singular value")
     return _with_legend(ax)
@@ -142,12 +166,13 @@ def gram(weight: Any, ax: Axes | None = None) -> Axes:
     >>> gram(np.ones((2, 5))).images[0].get_array().tolist()
     [[5.0, 5.0], [5.0, 5.0]]
     """
-    weights = _weights(weight)
+    weights = _weights_by_path(weight)
     if len(weights) > 1:
         raise ValueError(
             f"gram draws one weight, but {weight.name} has {', '.join(weights)}: pass one of them"
         )
-    products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(*weights.values())])
+    (only_weight,) = weights.values()
+    products = np.hstack([matrix.T @ matrix for matrix in _tall_matrices(only_weight)])
     limit = np.abs(products).max() or 1.0
     ax = _axes(ax)
     ax.locator_params("y", integer=True)

@@ -40,15 +40,17 @@ class CenteredLayer(Layer):
 
     def __init__(self, axis: int | tuple[int, ...] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        axes = np.atleast_1d(0 if axis is None else axis)
-        if axes.ndim != 1 or axes.dtype.kind not in "iu":
-            raise TypeError(f"axis must be None, an integer or a tuple of integers, got {axis!r}")
-        self.axis = None if axis is None else tuple(axes.tolist())
+        self.axis = None
+        if axis is not None:
+            axes = np.atleast_1d(axis)
+            if axes.ndim != 1 or axes.dtype.kind not in "iu":
+                raise TypeError(f"axis must be None, an integer or a tuple of integers, got {axis!r}")
+            self.axis = tuple(axes.tolist())
 
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
         check_input(self, x)
-        # True division is the one operator that promotes integers and leaves each float type alone.
+        # Dividing by 1 in mx.np turns integers into floats and keeps any float type, even in a graph.
         values = legacy(x.as_np_ndarray() / 1)
         centered = F.broadcast_sub(values, F.mean(values, axis=self.axis, keepdims=True))
         return as_kind(centered, is_numpy_kind(x))
@@ -58,7 +60,10 @@ class CenteredLayer(Layer):
 
 
 class _OneInput(ChecksInputs, ConstrainedLayer):
-    """A layer from `in_units` to `units`, whose weight counts the outputs along its last axis."""
+    """A layer from `in_units` to `units`, whose weight has its outputs along its last axis.
+
+    A subclass names its parameters in `_parameter_shapes`, and writes `hybrid_forward`.
+    """
 
     _default_transfer = staticmethod(functools.partial(per_output, axis=-1))
     _input_widths = {"in_units": 0}
@@ -77,13 +82,12 @@ class _OneInput(ChecksInputs, ConstrainedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.units, self.in_units = (
-            _checks.size("units", units),
-            _checks.size("in_units", in_units, minimum=0),
-        )
+        self.units = _checks.size("units", units)
+        self.in_units = _checks.size("in_units", in_units, minimum=0)
         dtype = _checks.float_dtype("dtype", dtype)
         for name, shape in self._parameter_shapes().items():
-            setattr(self, name, self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True))
+            param = self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True)
+            setattr(self, name, param)
         self._constrain(
             ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
         )
@@ -124,9 +128,10 @@ class MyDense(_OneInput):
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         inputs = floating(x, self.weight.dtype)
-        rows = matmul(safe_to_reshape(inputs).reshape((-1, self.in_units)), legacy(weight))
-        rows = F.relu(F.broadcast_add(rows, legacy(bias).reshape((1, -1))))
-        return as_kind(restore_leading_axes(rows, inputs), is_numpy_kind(x))
+        rows = safe_to_reshape(inputs).reshape((-1, self.in_units))
+        products = matmul(rows, legacy(weight))
+        y = F.relu(F.broadcast_add(products, legacy(bias).reshape((1, -1))))
+        return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))
 
 
 class TensorReduction(_OneInput):
@@ -158,8 +163,10 @@ class TensorReduction(_OneInput):
 
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor, weight: Tensor) -> Tensor:
-        inputs, n = floating(x, self.weight.dtype), self.in_units
+        n = self.in_units
+        inputs = floating(x, self.weight.dtype)
         rows = safe_to_reshape(inputs).reshape((-1, n))
         form = BilinearForm((self.units, n, n), count_rows(inputs, n), is_trained(self.weight))
-        y = form(rows, rows, legacy(weight).transpose((2, 0, 1)))
+        outputs_first = legacy(weight).transpose((2, 0, 1))
+        y = form(rows, rows, outputs_first)
         return as_kind(restore_leading_axes(y, inputs), is_numpy_kind(x))

@@ -28,28 +28,38 @@ from ._mkldnn import safe_to_reshape
 
 
 class _UniformByWidth(mx.init.Initializer):
-    """The default initializer, for a weight whose first input width is not known yet."""
+    """The default initializer while `in1_features` is unknown. It reads that from `weight` when it runs."""
 
     def __init__(self, weight: ManifoldParameter) -> None:
         super().__init__()
         self.weight = weight
 
     def _init_weight(self, name: str, array: Tensor) -> None:
-        mx.init.Uniform(self.weight.shape[1] ** -0.5)._init_weight(name, array)
+        in1_features = self.weight.shape[1]
+        mx.init.Uniform(in1_features**-0.5)._init_weight(name, array)
 
 
-def _initializer(init: Any) -> mx.init.Initializer:
-    if not (
-        isinstance(init, mx.init.Initializer)
-        or str(init).lower() in mx.registry.get_registry(mx.init.Initializer)
-    ):
+def _checked_initializer(init: Any) -> mx.init.Initializer:
+    is_known_name = str(init).lower() in mx.registry.get_registry(mx.init.Initializer)
+    if not (isinstance(init, mx.init.Initializer) or is_known_name):
         raise ValueError(
             f"weight_initializer and bias_initializer take an Initializer or its name, got {init!r}"
         )
     return mx.init.create(init)
 
 
+def _as_two_inputs(x: Any) -> tuple[Any, ...]:
+    """The inputs that a single argument stands for, as from a `Sequential`: a pair, or one array twice."""
+    # In a graph, an operator with several results, such as split, returns them as one symbol.
+    has_several_outputs = isinstance(x, Symbol) and len(x.list_outputs()) > 1
+    if has_several_outputs or isinstance(x, (list, tuple)):
+        return tuple(x)
+    return x, x
+
+
 class _TwoInputs(ChecksInputs, ConstrainedLayer):
+    """A layer with two inputs, a weight ``(out_features, in1_features, in2_features)`` and a bias."""
+
     _input_widths = {"in1_features": 1, "in2_features": 2}
 
     def __init__(
@@ -80,39 +90,41 @@ class _TwoInputs(ChecksInputs, ConstrainedLayer):
         dtype = _checks.float_dtype("dtype", dtype)
         shape = (self.out_features, self.in1_features, self.in2_features)
         self.weight = self._parameter("weight", shape, dtype, weight_initializer)
-        # The default bias waits for the first width, which sets its scale.
-        length = self.out_features if self.in1_features or bias_initializer else 0
-        self.bias = self._parameter("bias", (length,), dtype, bias_initializer) if bias else None
+        self.bias = None
+        if bias:
+            # The default initializer's scale depends on in1_features. While that is unknown, a length of 0
+            # makes Gluon defer the bias too.
+            can_initialize = self.in1_features or bias_initializer
+            length = self.out_features if can_initialize else 0
+            self.bias = self._parameter("bias", (length,), dtype, bias_initializer)
         self._constrain(
             ConstraintKeywords(manifold_class, penalty_param, weight_var_transfer, manifold_args, restore)
         )
 
     def _parameter(self, name: str, shape: Shape, dtype: Any, init: Any) -> ManifoldParameter:
-        param = ManifoldParameter.adopt(
-            self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True)
-        )
+        """Register a parameter. If it is shared and already has an initializer, it keeps that one."""
+        param = self.params.get(name, shape=shape, dtype=dtype, allow_deferred_init=True)
+        param = ManifoldParameter.adopt(param)
         param.default_ctx = self.device or param.default_ctx
-        if param.init is None and init is not None:
-            param.init = _initializer(init)
-        elif param.init is None:
-            weight = param if name == "weight" else self.weight
-            param.init = (
-                mx.init.Uniform(self.in1_features**-0.5) if self.in1_features else _UniformByWidth(weight)
-            )
+        if param.init is not None:
+            return param
+        if init is not None:
+            param.init = _checked_initializer(init)
+        elif self.in1_features:
+            param.init = mx.init.Uniform(self.in1_features**-0.5)
+        else:
+            param.init = _UniformByWidth(param if name == "weight" else self.weight)
         return param
 
     def _parameter_shapes(self) -> dict[str, Shape]:
-        out, in1, in2 = self.out_features, self.in1_features, self.in2_features
-        shapes = {"weight": (out, in1, in2), "bias": (out,), "linear1": (out, in1), "linear2": (out, in2)}
-        return {name: shape for name, shape in shapes.items() if getattr(self, name, None) is not None}
+        shapes: dict[str, Shape] = {"weight": (self.out_features, self.in1_features, self.in2_features)}
+        if self.bias is not None:
+            shapes["bias"] = (self.out_features,)
+        return shapes
 
     def forward(self, *inputs: Any) -> Any:
-        if len(inputs) == 1:  # What a Sequential hands on: a pair, or one array for both sides.
-            (x,) = inputs
-            is_split = (
-                isinstance(x, Symbol) and len(x.list_outputs()) > 1
-            )  # One symbol, for a list of arrays.
-            inputs = tuple(x) if is_split or isinstance(x, (list, tuple)) else (x, x)
+        if len(inputs) == 1:
+            inputs = _as_two_inputs(inputs[0])
         return super().forward(*inputs)
 
     def _describe(self) -> str:
@@ -137,10 +149,11 @@ class ManifoldBilinear(_TwoInputs):
     dtype : str or type
         float32 (the default) or float64.
     manifold_class, penalty_param, weight_var_transfer, manifold_args, restore
-        The constraint on `weight`, as in `constrain`. The default layout is `transfers.row_major`,
-        whose columns are not the outputs' matrices; `transfers.per_output` constrains those.
+        The constraint on `weight`, as in `constrain`. The default layout, `transfers.row_major`, mixes
+        the outputs' matrices. To constrain each ``weight[k]`` as a matrix, use `transfers.identity`. To
+        treat each as one flat vector, use `transfers.per_output`.
     weight_initializer, bias_initializer : Initializer or str, optional
-        In place of the distribution below.
+        By default, both parameters are drawn as described under Attributes.
 
     Attributes
     ----------
@@ -174,8 +187,8 @@ class ManifoldBilinear(_TwoInputs):
         self, product: Callable[[Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor, bias: Tensor | None
     ) -> Tensor:
         """Apply `product`, which takes two matrices, to inputs with any leading axes, and add the bias."""
-        first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
-        first, second = safe_to_reshape(first), safe_to_reshape(second)
+        first = safe_to_reshape(floating(x1, self.weight.dtype))
+        second = safe_to_reshape(floating(x2, self.weight.dtype))
         y = product(first.reshape((-1, self.in1_features)), second.reshape((-1, self.in2_features)))
         if bias is not None:
             y = add_to_rows(y, legacy(bias), (count_rows(x1, self.in1_features), self.out_features))
@@ -183,20 +196,32 @@ class ManifoldBilinear(_TwoInputs):
 
 
 @folded_product_of(ManifoldBilinear)
-def _bilinear(
+def _folded_bilinear(
     layer: ManifoldBilinear, F: ModuleType, x1: Tensor, x2: Tensor, weight: LazyWeight, bias: Any = None
 ) -> Tensor | None:
+    """The layer's output from its raw weight, with the factor of `A` applied to the outputs or the inputs.
+
+    Returns None if neither is cheaper than the effective weight, which the layer then uses.
+    """
     if weight.param.maps:
         return None
     form = layer._form(x1)
-    on_outputs = fold(weight, form.rows, axis=0)
-    if on_outputs is not None:
-        return layer._over_leading_axes(lambda a, b: on_outputs(form(a, b, weight.raw)), x1, x2, bias)
-    on_inputs = fold(weight, form.runs, axis=1) if form.runs else None
-    if on_inputs is not None:
-        product = functools.partial(form.with_mapped_runs, weight=weight.raw, mapping=on_inputs)
-        return layer._over_leading_axes(product, x1, x2, bias)
-    return None
+
+    output_factor = fold(weight, form.rows, axis=0)
+    if output_factor is not None:
+
+        def with_factor_on_outputs(first: Tensor, second: Tensor) -> Tensor:
+            return output_factor(form(first, second, weight.raw))
+
+        return layer._over_leading_axes(with_factor_on_outputs, x1, x2, bias)
+
+    if not form.input_runs:
+        return None
+    input_factor = fold(weight, form.input_runs, axis=1)
+    if input_factor is None:
+        return None
+    product = functools.partial(form.with_factor_on_inputs, weight=weight.raw, factor=input_factor)
+    return layer._over_leading_axes(product, x1, x2, bias)
 
 
 class ManifoldBiaffine(_TwoInputs):
@@ -240,11 +265,22 @@ class ManifoldBiaffine(_TwoInputs):
         **kwargs: Any,
     ) -> None:
         super().__init__(in1_features, in2_features, out_features, *args, **kwargs)
-        out, dtype, init = self.out_features, self.weight.dtype, kwargs.get("weight_initializer")
-        self.linear1 = self._parameter("linear1", (out, self.in1_features), dtype, init) if linear else None
-        # Like the bias, it waits for the first width.
-        width = self.in2_features if self.in1_features else 0
-        self.linear2 = self._parameter("linear2", (out, width), dtype, init) if linear else None
+        self.linear1 = None
+        self.linear2 = None
+        if linear:
+            dtype = self.weight.dtype
+            init = kwargs.get("weight_initializer")
+            self.linear1 = self._parameter("linear1", (self.out_features, self.in1_features), dtype, init)
+            # Like the bias, it must be deferred until in1_features is known.
+            width = self.in2_features if self.in1_features else 0
+            self.linear2 = self._parameter("linear2", (self.out_features, width), dtype, init)
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        shapes = super()._parameter_shapes()
+        if self.linear1 is not None:
+            shapes["linear1"] = (self.out_features, self.in1_features)
+            shapes["linear2"] = (self.out_features, self.in2_features)
+        return shapes
 
     def _check_shapes(self, *shapes: Shape) -> None:
         if any(len(shape) != 3 or shape[0] != shapes[0][0] for shape in shapes):
@@ -261,20 +297,23 @@ class ManifoldBiaffine(_TwoInputs):
         linear1: Tensor | None = None,
         linear2: Tensor | None = None,
     ) -> Tensor:
-        first, second = floating(x1, self.weight.dtype), floating(x2, self.weight.dtype)
+        first = floating(x1, self.weight.dtype)
+        second = floating(x2, self.weight.dtype)
         weight, bias, linear1, linear2 = legacy([weight, bias, linear1, linear2])
         out, in1, in2 = self.weight.shape
-        # In a reshape, 0 keeps an axis, so no length is fixed in the graph. Going through four axes
-        # makes an input of another rank fail.
-        mapped = linear(second, weight.reshape((out * in1, in2)), out * in1).reshape((0, 0, out, in1))
-        y = F.batch_dot(first, mapped.reshape((0, -1, in1)), transpose_b=True).reshape((0, 0, -1, out))
-        offsets = []
+
+        # In a reshape, 0 keeps an axis as it is, so the graph serves any B, T1 and T2.
+        weighted = linear(second, weight.reshape((out * in1, in2)), out * in1)  # (B, T2, out * in1)
+        weighted = weighted.reshape((0, 0, out, in1))  # This step makes an input of another rank fail.
+        weighted = weighted.reshape((0, -1, in1))  # (B, T2 * out, in1)
+        y = F.batch_dot(first, weighted, transpose_b=True).reshape((0, 0, -1, out))  # (B, T1, T2, out)
+
         if linear1 is not None:
-            offsets = [
-                F.expand_dims(linear(first, linear1, out), 2),
-                F.expand_dims(linear(second, linear2, out), 1),
-            ]
-        if bias is not None:
-            bias = bias.reshape((1, 1, 1, out))
-            offsets = [*offsets[:1], F.broadcast_add(offsets[1], bias)] if offsets else [bias]
-        return as_kind(functools.reduce(F.broadcast_add, offsets, y), is_numpy_kind(x1))
+            from_first = F.expand_dims(linear(first, linear1, out), 2)  # (B, T1, 1, out)
+            from_second = F.expand_dims(linear(second, linear2, out), 1)  # (B, 1, T2, out)
+            if bias is not None:  # Added to this small term, it needs no pass over y.
+                from_second = F.broadcast_add(from_second, bias.reshape((1, 1, 1, out)))
+            y = F.broadcast_add(F.broadcast_add(y, from_first), from_second)
+        elif bias is not None:
+            y = F.broadcast_add(y, bias.reshape((1, 1, 1, out)))
+        return as_kind(y, is_numpy_kind(x1))

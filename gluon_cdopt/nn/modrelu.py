@@ -16,10 +16,12 @@ from ._inputs import ChecksInputs, check_input, floating
 class ModReLU(ChecksInputs):
     """``sign(x) * relu(abs(x) + bias)``, from ``(*, in_units)`` to the same shape.
 
-    It shifts each magnitude and keeps the sign, so it starts as the identity, and loses nothing of what
-    an orthogonal matrix carries through time. This is the real form of the activation of Arjovsky, Shah
-    and Bengio, "Unitary Evolution Recurrent Neural Networks" (2016). A recurrent cell takes it as its
-    `activation`.
+    It changes the size of each entry, and keeps its sign. The bias starts at zero, where the layer is the
+    identity. So, unlike tanh, it does not shrink the state that an orthogonal matrix carries through time.
+    A recurrent cell takes it as its `activation`.
+
+    This is the real form of the activation of Arjovsky, Shah and Bengio, "Unitary Evolution Recurrent
+    Neural Networks" (2016).
 
     Parameters
     ----------
@@ -46,13 +48,14 @@ class ModReLU(ChecksInputs):
 
     def __init__(self, in_units: int = 0, *, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        shape, dtype = (_checks.size("in_units", in_units, minimum=0),), _checks.float_dtype("dtype", dtype)
+        shape = (_checks.size("in_units", in_units, minimum=0),)
+        dtype = _checks.float_dtype("dtype", dtype)
         self.bias = self.params.get("bias", shape=shape, dtype=dtype, init="zeros", allow_deferred_init=True)
         adopt_parameters(self)
 
     @property
     def in_units(self) -> int:
-        return max(self.bias.shape[0], 0)
+        return max(self.bias.shape[0], 0)  # After npx.set_np(), an unknown size is -1.
 
     def _infer_widths(self, inputs: tuple[Tensor, ...]) -> None:
         shape = describe(inputs[0], now=True).shape
@@ -65,16 +68,17 @@ class ModReLU(ChecksInputs):
         check_input(self, x, self.bias.dtype)
         values = floating(x, self.bias.dtype)
         magnitudes = F.relu(F.broadcast_add(F.abs(values), legacy(bias)))
-        # The graph's own check of the width: the product fails where the sum above has broadcast.
+        # If the input or the bias has width 1 and the other does not, the sum above broadcasts silently.
+        # The signs then have width 1, so the product below fails, even in a cached graph.
         signs = F.sign(first_slice(values, -1) if self.in_units == 1 else values)
         return as_kind(F.elemwise_mul(F.BlockGrad(signs), magnitudes), is_numpy_kind(x))
 
     def __call__(self, *inputs: Tensor, name: str | None = None) -> Tensor:
-        """Gluon's cells pass their activation a `name`, which a block does not take."""
+        """Accept and ignore `name`, which Gluon's cells pass to their activation."""
         return super().__call__(*inputs)
 
     def reset(self) -> None:
-        """Gluon's cells reset each of their children before a sequence. There is nothing to forget."""
+        """Do nothing. Gluon's cells call this on each of their children before a sequence."""
 
     def __repr__(self) -> str:
         return f"ModReLU({self.in_units or None})"

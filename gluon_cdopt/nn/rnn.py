@@ -1,4 +1,4 @@
-"""Gluon's recurrent layers and cells, with each gate's hidden-to-hidden block on a manifold."""
+"""Gluon's recurrent layers and cells, with each gate's hidden-to-hidden matrix on a manifold."""
 
 from __future__ import annotations
 
@@ -17,28 +17,40 @@ from .modrelu import ModReLU
 
 
 def _zeros_for_batch(one_per_sample: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Zeros of `shape`, where 0 stands for the batch, with the dtype and context of `one_per_sample`."""
+    """Zeros of `shape`, in which 0 stands for the batch size.
+
+    The batch size, the dtype and the context are taken from `one_per_sample`, which has one entry for each
+    sample. That works in a graph too, where none of them is known yet.
+    """
     F = operators(one_per_sample)
-    zeros = F.zeros_like(one_per_sample).reshape(tuple(1 if size else -1 for size in shape))
-    axes = tuple(axis for axis, size in enumerate(shape) if size)
-    return F.broadcast_axis(zeros, axis=axes, size=tuple(shape[axis] for axis in axes))
+    known_axes = tuple(axis for axis, size in enumerate(shape) if size)
+    known_sizes = tuple(shape[axis] for axis in known_axes)
+    batch_axis_alone = tuple(1 if size else -1 for size in shape)
+    zeros = F.zeros_like(one_per_sample).reshape(batch_axis_alone)
+    return F.broadcast_axis(zeros, axis=known_axes, size=known_sizes)
 
 
 def _initial_states(layer: Any, inputs: Tensor, time_axis: int | None) -> list[Tensor]:
-    """Zero states made from the input: Gluon's own are float32, and have no batch size as np symbols."""
+    """Zero states for a layer or a cell. `time_axis` is None if `inputs` is a single step.
+
+    Gluon's own default states are always float32, and as `mx.np` symbols they lack a batch size.
+    """
     F = operators(inputs)
-    sample = F.slice_axis(legacy(inputs), axis=-1, begin=0, end=1)
+    one_per_sample = F.slice_axis(legacy(inputs), axis=-1, begin=0, end=1)
     if time_axis is not None:
-        sample = F.slice_axis(sample, axis=time_axis, begin=0, end=1)
-    return [_zeros_for_batch(F.BlockGrad(sample), info["shape"]) for info in layer.state_info(0)]
+        one_per_sample = F.slice_axis(one_per_sample, axis=time_axis, begin=0, end=1)
+    return [_zeros_for_batch(F.BlockGrad(one_per_sample), info["shape"]) for info in layer.state_info(0)]
 
 
 class _Fused(StockTwin):
+    """What the twins of `RNN`, `LSTM` and `GRU` share. Those layers run a whole sequence in one operator."""
+
     _constrained_suffix = "h2h_weight"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        activation = self._stock_signature.bind_partial(*args).arguments.get("activation", "relu")
-        if (activation := kwargs.get("activation", activation)) not in ("relu", "tanh"):
+        arguments = {**self._stock_signature.bind_partial(*args).arguments, **kwargs}
+        activation = arguments.get("activation", "relu")
+        if activation not in ("relu", "tanh"):
             raise ValueError(
                 f"the activation of a fused layer is 'relu' or 'tanh', got {activation!r}. "
                 "ManifoldRNNCell takes others, such as ModReLU()"
@@ -49,23 +61,30 @@ class _Fused(StockTwin):
         require_input(self, inputs, self._weights[0].dtype)
         if states is None and isinstance(inputs, Symbol):
             zeros = in_current_mode(_initial_states(self, inputs, blocks.time_axis(self)))
-            return super().__call__(inputs, zeros, *args, **kwargs)[0]
+            outputs, _ = super().__call__(inputs, zeros, *args, **kwargs)
+            return outputs  # Gluon returns the new states only to a caller who gave states.
         return super().__call__(inputs, states, *args, **kwargs)
 
 
 class _Cell(StockTwin):
-    """Gluon's cells know only legacy arrays and float32, so their boundary is converted here."""
+    """What the twins of Gluon's cells share.
+
+    The stock cells work only on `mx.nd` arrays, and make float32 states. So each method here converts its
+    arguments, calls the stock one outside NumPy mode, and converts the result back.
+    """
 
     _constrained_suffix = "h2h_weight"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # A ModReLU cannot infer its width inside F.contrib.foreach, whose body has no shapes. So set it now.
         width = self.h2h_weight.shape[1]
-        # Told now, because the body of a foreach has no shapes to infer it from.
-        for activation in (block for _, block in blocks.walk(self) if isinstance(block, ModReLU)):
-            if activation.in_units not in (0, width):
-                raise ValueError(f"hidden_size={width} needs ModReLU({width}) or ModReLU(), got {activation}")
-            activation.bias.shape = (width,)
+        for _, block in blocks.walk(self):
+            if not isinstance(block, ModReLU):
+                continue
+            if block.in_units not in (0, width):
+                raise ValueError(f"hidden_size={width} needs ModReLU({width}) or ModReLU(), got {block}")
+            block.bias.shape = (width,)
 
     def begin_state(self, batch_size: int = 0, func: Any = mx.nd.zeros, **kwargs: Any) -> list[Tensor]:
         kwargs.setdefault("dtype", self.h2h_weight.dtype)
@@ -88,18 +107,22 @@ class _Cell(StockTwin):
         valid_length: Tensor | None = None,
     ) -> Any:
         inputs, states, valid_length = legacy([inputs, begin_state, valid_length])
-        is_list = isinstance(inputs, (list, tuple))
         if length < 1:
             raise ValueError(f"{self.name} cannot unroll an empty sequence, got length={length}")
-        first = inputs[0] if is_list else inputs
-        require_input(self, first, self.h2h_weight.dtype)
+        # The inputs are a list of steps, or one tensor with a time axis.
+        is_list = isinstance(inputs, (list, tuple))
+        example = inputs[0] if is_list else inputs
+        time_axis = None if is_list else layout.find("T")
+        require_input(self, example, self.h2h_weight.dtype)
         if states is None:
-            states = _initial_states(self, first, None if is_list else layout.find("T"))
-        if not isinstance(first, Symbol) and not self.i2h_weight.has_data:
-            # Finish deferred initialization in the caller's array mode.
-            step = first if is_list else first.slice_axis(layout.find("T"), 0, 1).squeeze(layout.find("T"))
-            self(*in_current_mode([step, states]))
-        # A hybridized cell's own graph would recompute A at every step.
+            states = _initial_states(self, example, time_axis)
+
+        if not isinstance(example, Symbol) and not self.i2h_weight.has_data:
+            # Run one step now, so that deferred parameters are created in the caller's array mode.
+            first_step = example if is_list else example.slice_axis(time_axis, 0, 1).squeeze(time_axis)
+            self(*in_current_mode([first_step, states]))
+
+        # Run eagerly, since a hybridized cell's own graph would compute A again at every step.
         with blocks.running_eagerly(self), mx.util.np_array(False):
             result = super().unroll(length, inputs, states, layout, merge_outputs, valid_length)
         return in_current_mode(result)
@@ -108,8 +131,8 @@ class _Cell(StockTwin):
 class ManifoldRNN(_Fused, rnn.RNN):
     """An Elman network whose hidden-to-hidden weights lie on a manifold.
 
-    It maps ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
-    the square ``h2h_weight`` block is constrained.
+    It takes ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
+    the square matrix ``h2h_weight`` is constrained.
 
     Parameters
     ----------
@@ -131,8 +154,8 @@ class ManifoldRNN(_Fused, rnn.RNN):
 class ManifoldLSTM(_Fused, rnn.LSTM):
     """An LSTM whose hidden-to-hidden weights lie on a manifold.
 
-    It maps ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
-    each of the 4 gates' square ``h2h_weight`` block is constrained.
+    It takes ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
+    ``h2h_weight`` stacks the square matrices of 4 gates, and each is constrained by itself.
 
     Parameters
     ----------
@@ -154,8 +177,8 @@ class ManifoldLSTM(_Fused, rnn.LSTM):
 class ManifoldGRU(_Fused, rnn.GRU):
     """A GRU whose hidden-to-hidden weights lie on a manifold.
 
-    It maps ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
-    each of the 3 gates' square ``h2h_weight`` block is constrained.
+    It takes ``(T, N, input_size)`` to ``(T, N, directions * hidden_size)``. In every layer and direction,
+    ``h2h_weight`` stacks the square matrices of 3 gates, and each is constrained by itself.
 
     Parameters
     ----------
@@ -177,7 +200,7 @@ class ManifoldGRU(_Fused, rnn.GRU):
 class ManifoldRNNCell(_Cell, rnn.RNNCell):
     """One step of an Elman network, with `h2h_weight` on a manifold.
 
-    It maps ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
+    It takes ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
     computes `A` once for the sequence.
 
     Parameters
@@ -199,9 +222,9 @@ class ManifoldRNNCell(_Cell, rnn.RNNCell):
 
 
 class ManifoldLSTMCell(_Cell, rnn.LSTMCell):
-    """One step of an LSTM, with each gate's square block of `h2h_weight` on a manifold.
+    """One step of an LSTM, with each gate's square matrix in `h2h_weight` on a manifold.
 
-    It maps ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
+    It takes ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
     computes `A` once for the sequence.
 
     Parameters
@@ -222,9 +245,9 @@ class ManifoldLSTMCell(_Cell, rnn.LSTMCell):
 
 
 class ManifoldGRUCell(_Cell, rnn.GRUCell):
-    """One step of a GRU, with each gate's square block of `h2h_weight` on a manifold.
+    """One step of a GRU, with each gate's square matrix in `h2h_weight` on a manifold.
 
-    It maps ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
+    It takes ``(N, input_size)`` and the states to ``(N, hidden_size)`` and the new states. `unroll`
     computes `A` once for the sequence.
 
     Parameters
