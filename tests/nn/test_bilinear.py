@@ -1,7 +1,7 @@
 """ManifoldBilinear and ManifoldBiaffine."""
 
-from gluon_cdopt import ManifoldBiaffine, ManifoldBilinear
-from gluon_cdopt.manifolds import GeneralizedStiefel, SpecialOrthogonal, Sphere, Stiefel
+from gluon_cdopt import ManifoldBiaffine, ManifoldBilinear, effective_weight, transfers
+from gluon_cdopt.manifolds import FixedRank, GeneralizedStiefel, SpecialOrthogonal, Sphere, Stiefel
 from tests.nn.cases import Parent, biaffine, bilinear
 from tests.support import (
     array,
@@ -178,3 +178,30 @@ def test_an_inferred_width_sets_the_default_start(hybrid):
     layer(normal(1, 16), normal(1, 50))
     for param in layer.weight, layer.bias:
         assert scipy.stats.kstest(numpy(param).ravel(), "uniform", (-0.25, 0.5)).pvalue > 1e-3
+
+
+def trained_matrices(cls, transfer, **constraint):
+    """Each ``weight[k]`` of a layer, with shape (3, 5, 4), after a few steps."""
+    layer = ready(cls(5, 4, 3, weight_var_transfer=transfer, **constraint))
+    trainer = mx.gluon.Trainer(layer.collect_params(), "sgd", {"learning_rate": 0.01})
+    for _ in range(3):
+        with mx.autograd.record():
+            loss = layer(normal(2, 6, 5), normal(2, 6, 4)) ** 2
+        loss.backward()
+        trainer.step(2)
+    return numpy(effective_weight(layer.weight))
+
+
+@pytest.mark.parametrize("cls", [ManifoldBilinear, ManifoldBiaffine])
+def test_identity_constrains_each_outputs_matrix(cls):
+    for matrix in trained_matrices(cls, transfers.identity, manifold_class=Stiefel):
+        assert_close(matrix.T @ matrix, np.eye(4), 1e-3)
+    low_rank = trained_matrices(cls, transfers.identity, manifold_class=FixedRank, manifold_args={"rank": 2})
+    assert np.linalg.matrix_rank(low_rank, tol=1e-5).tolist() == [2, 2, 2]
+
+
+def test_per_output_constrains_the_outputs_matrices_as_flat_vectors():
+    matrices = trained_matrices(ManifoldBilinear, transfers.per_output, manifold_class=Stiefel)
+    vectors = matrices.reshape(3, -1)
+    assert_close(vectors @ vectors.T, np.eye(3), 1e-3)
+    assert np.abs(matrices[0].T @ matrices[0] - np.eye(4)).max() > 0.5
