@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from .group import Group, stacked
 
 # These treat every entry by itself, and keep nothing between calls but their states and counts.
 ENTRYWISE = (stock.SGD, stock.NAG, stock.Adam, stock.Adamax, stock.RMSProp, stock.AdaGrad, stock.AdaDelta)
+# Gluon's SGD uses an operator that takes several weights at once. From this size, it takes up to twice as
+# long as the operator for one weight.
+MIN_ENTRIES_FOR_OWN_SGD = 2**16
 
 
 class StackingUpdater(stock.Updater):
@@ -77,7 +81,9 @@ class StackingUpdater(stock.Updater):
                 self._update_stack(group, indices)
                 continue
             self._guard_adamax(states)
-            if len(indices) == 1:
+            if len(indices) == 1 and self._is_large_sgd_update(group):
+                self._update_by_sgd(indices[0], group, states[0])
+            elif len(indices) == 1:
                 one_by_one.append((indices[0], group.gradient, group.weight))
             else:
                 one_by_one += zip(indices, group.gradient, group.weight)
@@ -101,6 +107,29 @@ class StackingUpdater(stock.Updater):
         self._guard_adamax([state])
         self.optimizer.update_multi_precision(indices[0], group.weight, group.gradient, state)
         self.optimizer._update_count(indices[1:])
+
+    def _is_large_sgd_update(self, group: Group) -> bool:
+        if type(self.optimizer) is not stock.SGD or group.is_sparse:
+            return False
+        is_large = math.prod(group.params[0].shape) >= MIN_ENTRIES_FOR_OWN_SGD
+        return is_large and group.weight.dtype != np.float16
+
+    def _update_by_sgd(self, index: int, group: Group, momentum: NDArray | None) -> None:
+        optimizer = self.optimizer
+        optimizer._update_count(index)
+        options = {
+            "lr": optimizer._get_lr(index),
+            "wd": optimizer._get_wd(index),
+            "rescale_grad": optimizer.rescale_grad,
+            "clip_gradient": optimizer.clip_gradient or -1,
+            "out": group.weight,
+        }
+        if optimizer.momentum > 0:
+            mx.nd.sgd_mom_update(
+                group.weight, group.gradient, momentum, momentum=optimizer.momentum, **options
+            )
+        else:
+            mx.nd.sgd_update(group.weight, group.gradient, **options)
 
     def _guard_adamax(self, states: list[Any]) -> None:
         """Adamax divides by the largest gradient so far, which gives NaN where there has been none."""

@@ -1,6 +1,7 @@
 """Small parameters that are updated as one stack end exactly where stock Gluon takes them."""
 
 from gluon_cdopt import ManifoldTrainer
+from gluon_cdopt.training import group, updater
 from tests.support import array, assert_close, count_calls, numpy
 
 import mxnet as mx
@@ -81,6 +82,16 @@ def test_other_precisions(optimizer, dtype):
         take_steps(*start(cls, optimizer, options, dtype), range(4)) for cls in (ManifoldTrainer, Trainer)
     ]
     assert_close(*results, 1e-12)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_a_large_weight_takes_the_stock_sgd_step(momentum, mode, monkeypatch):
+    monkeypatch.setattr(group, "MAX_ENTRIES_TO_STACK", 0)
+    monkeypatch.setattr(updater, "MIN_ENTRIES_FOR_OWN_SGD", 0)
+    stock_calls = count_calls(monkeypatch, mx.optimizer.SGD, "update_multi_precision")
+    ours = take_steps(*start(ManifoldTrainer, "sgd", {"momentum": momentum}), range(6))
+    assert not stock_calls
+    assert_close(ours, take_steps(*start(Trainer, "sgd", {"momentum": momentum}), range(6)), 1e-6)
 
 
 def test_a_stack_takes_one_call_of_the_optimizer(mode, monkeypatch):
