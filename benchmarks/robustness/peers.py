@@ -100,7 +100,10 @@ def model(task: grid.Task, seed: int, method: str) -> torch.nn.Sequential:
 
 
 class Muon:
-    """PyTorch's Muon, which takes only matrices, beside Adam for the rest. Its settings are those of ours."""
+    """PyTorch's Muon, which takes only matrices, beside Adam for the rest.
+
+    It gets our momentum and rates. Unlike ours, it multiplies a tall matrix's step by sqrt(rows / columns).
+    """
 
     def __init__(self, net: torch.nn.Module, rate: float) -> None:
         params = dict(net.named_parameters())

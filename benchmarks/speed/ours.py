@@ -13,10 +13,6 @@ from benchmarks.speed.stock import Shape, batch, compiled, deep, training_step
 import mxnet as mx
 from mxnet.gluon import nn
 
-# As a baseline, 0.2.0 restores only under its own trainer.
-ALWAYS_RESTORES = hasattr(gc, "project")
-RESTORING_TRAINER = mx.gluon.Trainer if ALWAYS_RESTORES else gc.ManifoldTrainer
-
 
 def worst_violation(net: nn.Block) -> float | None:
     return max((row.effective for row in gc.feasibility_report(net).values()), default=None)
@@ -59,7 +55,7 @@ def twin(stock: type, manifold: str | None, beta: float = 0) -> Any:
     if manifold is None:
         return stock
     cls = getattr(gc, f"Manifold{stock.__name__}")
-    options = {"penalty_param": beta, **({"restore": False} if beta and ALWAYS_RESTORES else {})}
+    options = {"penalty_param": beta, "restore": not beta}
     return functools.partial(cls, manifold_class=getattr(gc.manifolds, manifold), **options)
 
 
@@ -90,10 +86,9 @@ def training(
     model: str, shape: Shape, manifold: str | None, optimizer: str, penalty: bool = False
 ) -> Workload:
     net, input_shape = build(model, shape, manifold, data.PENALTY if penalty else 0)
-    trainer_class = RESTORING_TRAINER if manifold and not penalty else mx.gluon.Trainer
     inputs, batch_size = data.inputs(*input_shape), input_shape[model == "LSTM"]
     extra_loss = gc.get_quad_penalty if penalty else None
-    step = training_step(compiled(net), inputs, batch_size, optimizer, trainer_class, extra_loss)
+    step = training_step(compiled(net), inputs, batch_size, optimizer, extra_loss)
     return Workload(step, lambda: worst_violation(net))
 
 
@@ -101,8 +96,7 @@ def table(shape: Shape, manifold: str | None, sparse: bool) -> Workload:
     batch_size, rows, width = shape
     net = twin(nn.Embedding, manifold)(rows, width, sparse_grad=sparse)
     net.initialize()
-    trainer_class = RESTORING_TRAINER if manifold else mx.gluon.Trainer
-    step = training_step(compiled(net), data.indices(batch_size, rows), batch_size, "sgd", trainer_class)
+    step = training_step(compiled(net), data.indices(batch_size, rows), batch_size, "sgd")
     return Workload(step, lambda: worst_violation(net))
 
 

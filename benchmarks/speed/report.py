@@ -14,13 +14,18 @@ from matplotlib.figure import Figure
 THREADS = {"1": "one thread", "2": "two threads"}
 COLORS = {"1": "#08519c", "2": "#e6550d"}
 FAMILIES = {
-    "everyday networks of one to four layers": "everyday",
-    "one large dense layer": "Stiefel dense, (SGD|Adam)",
-    "8 to 100 equal layers": "deep",
-    "bilinear layers": "(Sphere|Stiefel|Oblique) bilinear",
-    "resnet18, at 224 and 32 pixels": "resnet18",
+    "training an MLP of one to four layers": "everyday",
+    "training one large dense layer": "Stiefel dense, (SGD|Adam)",
+    "training 8 to 100 equal layers": "deep",
+    "a bilinear layer, forward and backward": "(Sphere|Stiefel|Oblique) bilinear",
+    "training resnet18, at 224 and 32 pixels": "resnet18",
     "inference after `freeze`": "frozen (?!bilinear)",
 }
+HEADLINE_COLUMNS = [
+    "job",
+    "speed-up over the fastest other library (higher is better)",
+    "time over the same network with no constraint (lower is better)",
+]
 # For each line of a table or chart, and each count of threads, one ratio a shape.
 Ratios = dict[str, dict[str, list[float]]]
 
@@ -62,7 +67,10 @@ def _comparisons(rows: list[Row]) -> dict[str, Ratios]:
             costs[job.name if other == PLAIN else f"{job.name}, over {other}"] = _ratios(
                 rows, job.name, [OURS], other
             )
-    titled = {"the fastest peer's time over ours": leads, f"our time over {PLAIN}'s": costs}
+    titled = {
+        "speed-up over the fastest other library (higher is better)": leads,
+        f"time over {PLAIN}'s (lower is better)": costs,
+    }
     return {title: {label: r for label, r in lines.items() if r} for title, lines in titled.items()}
 
 
@@ -93,7 +101,7 @@ def _everyday(rows: list[Row]) -> str:
 def summary(rows: list[Row]) -> str:
     """The tables of docs/performance.md and docs/results/speed.md, and with a baseline one more."""
     gains = {job.name: _ratios(rows, job.name, [BASELINE], OURS) for job in JOBS}
-    titled = {**_comparisons(rows), f"the {BASELINE}'s time over ours": gains}
+    titled = {**_comparisons(rows), f"speed-up over the {BASELINE} (higher is better)": gains}
     return "\n\n".join([_everyday(rows), *(_table(*item) for item in titled.items())]).strip()
 
 
@@ -107,7 +115,7 @@ def headline(rows: list[Row]) -> str:
         costs = [_ratios(rows, job.name, [OURS], PLAIN) for job in jobs]
         pooled = ([ratio for r in group for ratio in r.get("1", [])] for group in (leads, costs))
         lines.append([label, *map(_mean_and_range, pooled)])
-    return markdown(["on one thread", "speed, the fastest peer's being 1", f"time, {PLAIN}'s being 1"], lines)
+    return markdown(HEADLINE_COLUMNS, lines)
 
 
 def details(rows: list[Row]) -> str:

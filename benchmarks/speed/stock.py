@@ -1,4 +1,4 @@
-"""The parts of the Gluon workloads that run without gluon_cdopt, and what importing it costs them."""
+"""The parts of the Gluon workloads that run without gluon_cdopt, and what its patches cost them."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ def deep(dense: Callable[..., nn.HybridBlock], width: int, layers: int) -> nn.Hy
     return net
 
 
-def make_trainer(trainer_class: type, net: nn.Block, optimizer: str, rate: float) -> Any:
+def make_trainer(net: nn.Block, optimizer: str, rate: float) -> Any:
     options = {"learning_rate": rate, **({"momentum": data.MOMENTUM} if optimizer == "momentum" else {})}
-    return trainer_class(net.collect_params(), "adam" if optimizer == "adam" else "sgd", options)
+    return mx.gluon.Trainer(net.collect_params(), "adam" if optimizer == "adam" else "sgd", options)
 
 
 def sgd_by_hand(net: nn.Block, batch_size: int) -> None:
@@ -60,7 +60,6 @@ def training_step(
     inputs: np.ndarray,
     batch_size: int,
     optimizer: str,
-    trainer_class: type = mx.gluon.Trainer,
     penalty: Callable[[nn.Block], mx.nd.NDArray] | None = None,
 ) -> Callable[[], None]:
     batches = cycle(inputs)
@@ -68,7 +67,7 @@ def training_step(
     if optimizer == "by hand":
         update = functools.partial(sgd_by_hand, net)
     else:
-        update = make_trainer(trainer_class, net, optimizer, data.LEARNING_RATES[optimizer]).step
+        update = make_trainer(net, optimizer, data.LEARNING_RATES[optimizer]).step
     once_per_sample = mx.nd.array([batch_size])
 
     def step() -> None:
@@ -81,10 +80,12 @@ def training_step(
     return step
 
 
-def unconstrained(shape: Shape, hybrid: bool, imported: bool) -> Workload:
-    if imported:
-        importlib.import_module("gluon_cdopt")
-    assert ("gluon_cdopt" in sys.modules) == imported
+def unconstrained(shape: Shape, hybrid: bool, patched: bool) -> Workload:
+    """Train a stock network, in a process that may also have built a constrained layer."""
+    if patched:  # Importing alone replaces nothing in MXNet.
+        package = importlib.import_module("gluon_cdopt")
+        package.ManifoldDense(2, manifold_class=package.manifolds.Stiefel)
+    assert ("gluon_cdopt" in sys.modules) == patched
     net = deep(nn.Dense, *shape[1:])
     net.initialize(mx.init.Xavier())
     return Workload(training_step(compiled(net) if hybrid else net, data.inputs(*shape[:2]), shape[0], "sgd"))

@@ -46,8 +46,7 @@ class Job(NamedTuple):
 
     def entries_for(self, shape: tuple[int, ...], baseline: Path | None = None) -> dict[str, Entry]:
         entries = dict(self.entries)
-        # Without restoring, a hand-written update is another job.
-        if baseline and entries[OURS].arguments.get("optimizer") != "by hand":
+        if baseline:
             entries[BASELINE] = entries[OURS]._replace(checkout=baseline)
         return {
             contestant: entry._replace(arguments={**entry.arguments, "shape": shape})
@@ -110,10 +109,10 @@ def _network(name: str, builder: str, model: str, **arguments: Any) -> Job:
     return Job(name, shapes, _gluon(builder, "Stiefel", model=model, **arguments), 0.1, 10)
 
 
-def _import_cost(name: str, hybrid: bool) -> Job:
+def _cost_of_patches(name: str, hybrid: bool) -> Job:
     entries = {
-        contestant: Entry("speed.stock", "unconstrained", {"hybrid": hybrid, "imported": imported})
-        for contestant, imported in [(OURS, True), (PLAIN, False)]
+        contestant: Entry("speed.stock", "unconstrained", {"hybrid": hybrid, "patched": patched})
+        for contestant, patched in [(OURS, True), (PLAIN, False)]
     }
     # Many short turns, because the difference is smaller than the machine's drift.
     return Job(name, DEEP_SHAPES[:2], entries, 0.03, 40)
@@ -145,6 +144,6 @@ JOBS = [
     Job("sparse Oblique table", TABLE_SHAPES, _gluon("table", "Oblique", sparse=True)),
     _long_table(),
     *[_network(f"frozen {model}", "inference", model) for model in ["dense", *NETWORK_SHAPES]],
-    _import_cost("import alone, eager", hybrid=False),
-    _import_cost("import alone, hybridized", hybrid=True),
+    _cost_of_patches("stock network, eager", hybrid=False),
+    _cost_of_patches("stock network, hybridized", hybrid=True),
 ]
