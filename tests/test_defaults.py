@@ -1,7 +1,7 @@
 """Someone who has read nothing trains our layers in the ordinary ways, and ends at the known answer."""
 
 import gluon_cdopt as gc
-from gluon_cdopt._gluon import blocks
+from gluon_cdopt._gluon import attaching, blocks, lookup
 from gluon_cdopt.manifolds import Manifold, Stiefel, operators
 from tests.support import array, assert_close, count_calls, normal, numpy, ready, sequential
 
@@ -84,7 +84,7 @@ def test_checking_a_takes_nothing_from_the_random_streams():
 
 def test_constraining_each_layer_in_turn_visits_it_a_few_times(monkeypatch):
     net = sequential(*(nn.Dense(2, in_units=2) for _ in range(200)))
-    visits = count_calls(monkeypatch, blocks, "own_parameters")
+    counters = [count_calls(monkeypatch, module, "own_parameters") for module in (attaching, blocks, lookup)]
     for place in range(200):
         gc.constrain(net, f"{place}.weight", Stiefel)
-    assert 200 <= len(visits) <= 5 * 200
+    assert 200 <= sum(map(len, counters)) <= 5 * 200

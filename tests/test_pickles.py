@@ -61,9 +61,8 @@ def assert_trains(block, inputs):
         loss = (block(*inputs) - 1) ** 2 + get_quad_penalty(block)
     loss.backward()
     trainer.step(len(loss))
-    trained = [
-        name for name, param in block._collect_params_with_prefix().items() if param.grad_req != "null"
-    ]
+    # Of `BatchCentering`'s parameters, beta has no effect, and the others take no gradient.
+    trained = [name for name in before if not name.endswith(("beta", "gamma", "running_var"))]
     assert all(np.any(snapshot(block)[name] != before[name]) for name in trained)
     assert all(row.effective <= 1e-3 for row in feasibility_report(block).values())
 

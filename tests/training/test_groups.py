@@ -23,7 +23,9 @@ import pytest
 def test_a_stack_trains_and_resumes_as_its_members_do_alone(optimizer, rate, monkeypatch, tmp_path):
     def run():
         mx.random.seed(0)
-        layers = (gc.ManifoldDense(6, "tanh", in_units=6, manifold_class=manifolds.Stiefel) for _ in range(5))
+        # Nadam's result depends on the order of the names, which automatic numbers could change.
+        keywords = {"in_units": 6, "manifold_class": manifolds.Stiefel}
+        layers = (gc.ManifoldDense(6, "tanh", prefix=f"layer{place}_", **keywords) for place in range(5))
         net = ready(sequential(*layers))
         options = {"learning_rate": rate, "wd": 0.01, **({"momentum": 0.9} if optimizer == "sgd" else {})}
         for is_resumed in False, True:
@@ -53,3 +55,12 @@ def test_a_large_weight_takes_a_capped_step_and_is_restored(shape, processor):
     step = 0.05 * np.linalg.norm(start) * direction / np.linalg.norm(direction)
     left, _, right = np.linalg.svd(start - step, full_matrices=False)
     assert_close(gc.effective_weight(layer.weight), left @ right, 1e-4)
+
+
+def test_four_equal_fixed_rank_layers_train_as_one_stack():
+    keywords = {"in_units": 6, "manifold_class": manifolds.FixedRank, "manifold_args": {"rank": 2}}
+    net = ready(sequential(*(gc.ManifoldDense(6, "tanh", **keywords) for _ in range(4))))
+    before = numpy(net[3].weight)
+    train(net, mx.gluon.Trainer(net.collect_params(), "adam"))
+    assert np.any(numpy(net[3].weight) != before)
+    assert [np.linalg.matrix_rank(numpy(layer.weight), 1e-5) for layer in net] == [2] * 4

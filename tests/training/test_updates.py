@@ -7,6 +7,7 @@ from gluon_cdopt import (
     ManifoldLSTMCell,
     ManifoldTrainer,
     _host,
+    effective_weight,
 )
 from gluon_cdopt.manifolds import (
     Hyperbolic,
@@ -148,7 +149,7 @@ def test_the_tolerance_bounds_all_the_gates_together(cls):
     start = numpy(cell.h2h_weight)
     for excess in np.geomspace(0.005, 0.05, 30):
         cell.h2h_weight.set_data(array(start * (1 + excess)))
-        ManifoldTrainer(cell.collect_params(), "sgd")
+        effective_weight(cell.h2h_weight)
         assert np.linalg.norm([C(A(gate)) for gate in np.split(numpy(cell.h2h_weight), 4)]) <= 1e-3
 
 
