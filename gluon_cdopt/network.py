@@ -397,7 +397,7 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     """An independent copy of a network with projected weights, merged maps and no constraint operators.
 
     Its checkpoint loads into the same architecture built from stock layers, and its export runs
-    without this package. `net` is untouched. Each block of the copy that has a method ``on_freeze()`` then
+    without this package. `net` can go on training. Each block of the copy that has a method ``on_freeze()`` then
     gets that called, to compute once whatever depends on its weights alone. A second call must do no harm.
 
     Parameters

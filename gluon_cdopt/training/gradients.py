@@ -45,7 +45,11 @@ class Leftovers:
 
     def was_written_by_hand(self, param: Parameter) -> bool:
         """Of a parameter with no backward pass. The zeros that `zero_grad` writes ask for no step."""
-        return not self._is_left_over(param) and bool(param.list_grad()[0].asnumpy().any())
+        if self._is_left_over(param):
+            return False
+        gradient = param.list_grad()[0]
+        values = gradient if gradient.stype == "default" else gradient.data
+        return bool(values.size) and bool(values.asnumpy().any())
 
     def _is_left_over(self, param: Parameter) -> bool:
         gradient = param.list_grad()[0]

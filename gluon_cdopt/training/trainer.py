@@ -290,7 +290,8 @@ class ManifoldTrainer(Trainer):
         # A pickle drops the links from the optimizer to the parameters, and from those to the trainer.
         self._optimizer.param_dict = dict(enumerate(self._params))
         for param in self._params:
-            param._trainer = self
+            if param._trainer is None:
+                param._trainer = self
         is_in_cluster = "dist" in converting.kvstore_type(self)
         if is_in_cluster or self._compression_params:  # Neither can sum sparse gradients.
             for param in self._params:
