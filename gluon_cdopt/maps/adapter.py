@@ -170,7 +170,8 @@ class Adapter(ParameterDict):
         of_maps = self._parameters_of_maps()
         running = statistics.of_network(self._net)
         added = [param for param in self.values() if param not in of_maps and param not in running]
-        moved = [param for param in running if self._has_moved(param)]
+        records = {weight_map.record for weight_map in self._maps}
+        moved = [param for param in running if statistics.has_moved(param, records)]
         peft_writing.write(folder, self._net, set(self._maps), [*added, *moved], rename)
 
     @contextlib.contextmanager
@@ -265,9 +266,6 @@ class Adapter(ParameterDict):
                     f"cannot save this adapter: it holds both {weight.name} and a map that unparametrize has "
                     "removed from it, and may have merged into it. Use save_parameters"
                 )
-
-    def _has_moved(self, statistic: Parameter) -> bool:
-        return any(weight_map.record.has_moved(statistic) for weight_map in self._maps)
 
 
 def parameter_list(given: Any) -> list[Parameter]:

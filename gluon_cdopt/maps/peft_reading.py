@@ -17,7 +17,7 @@ from .blocks import LowRank, WeightNorm
 from .peft_names import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Module, Rename
 
 # Any other setting is refused unless it is off, so one that a later PEFT adds is never passed over.
-_KNOWN_SETTINGS = {
+KNOWN_SETTINGS = {
     # This file reads these.
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
     *("fan_in_fan_out", "init_lora_weights"),
@@ -76,7 +76,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if kind != "LORA":
         raise ValueError(f"{path} has peft_type={kind!r}, and load_adapter reads only 'LORA'")
     for name, value in config.items():
-        if value and name not in _KNOWN_SETTINGS:
+        if value and name not in KNOWN_SETTINGS:
             raise ValueError(
                 f"{path} sets {name}={value!r}, which no map here follows. Merge that adapter in PEFT, "
                 "and load the merged weights as the base"

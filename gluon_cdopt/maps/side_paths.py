@@ -22,12 +22,18 @@ from .._kernels import ELEMENTWISE_COST, OPERATOR_COST
 from .applying import WeightMap
 from .blocks import LowRank, Rotation
 
+# In multiply-adds, as measured: a map's passes over one entry, forward and backward, beside its products.
+LOW_RANK_COST = 4 * ELEMENTWISE_COST
+ROTATION_COST = 10 * ELEMENTWISE_COST
+# Starting the operators that a map has on the activations, and not on the weight.
+SIDE_PATH_COST = 6 * OPERATOR_COST
+
 
 def dense(x: Tensor, weight: LazyWeight, bias: Tensor | None, rows: int, flatten: bool) -> Tensor | None:
     """``x @ W.T + bias`` through the maps, for an `x` with about `rows` rows."""
     units, width = weight.param.shape
     entries = {LowRank: rows * (units + width), Rotation: rows * width}
-    maps = _maps_on_activations(weight, entries, gradient_cost=rows * units * width, like=x)
+    maps = maps_on_activations(weight, entries, gradient_cost=rows * units * width, like=x)
     if not maps:
         return None
     F = operators(x)
@@ -58,12 +64,12 @@ def convolution(
     channels, in_channels, *kernel = weight.param.shape
     pixels = max(1, shape[0] * math.prod(shape[2:]) // math.prod(options["stride"]))
     filter_size = in_channels * math.prod(kernel)
-    # MKLDNN pads the few channels of the side path to a whole block, which takes three products.
-    padding = 3 * _kernels.CHANNELS_PER_BLOCK * pixels * (filter_size + channels) // ELEMENTWISE_COST
-    entries: dict[Any, int] = {LowRank: math.prod(shape) + pixels * channels + padding}
+    # MKLDNN pads the side path's few channels to a whole block, in each of three products.
+    padding_cost = 3 * _kernels.CHANNELS_PER_BLOCK * pixels * (filter_size + channels)
+    entries: dict[Any, int] = {LowRank: math.prod(shape) + pixels * channels + padding_cost // LOW_RANK_COST}
     if math.prod(kernel) == 1:  # The blocks of a larger kernel mix pixels, differently for each output.
         entries[Rotation] = math.prod(shape)
-    maps = _maps_on_activations(weight, entries, gradient_cost=pixels * channels * filter_size, like=x)
+    maps = maps_on_activations(weight, entries, gradient_cost=pixels * channels * filter_size, like=x)
     if not maps:
         return None
     F = operators(x)
@@ -93,7 +99,7 @@ def embedding(indices: Tensor, weight: LazyWeight, count: int, options: dict[str
     """The rows at about `count` indices. Both maps act on each row by itself, so no other row needs them."""
     length, width = weight.param.shape
     entries = dict.fromkeys([LowRank, Rotation], count * width)
-    maps = _maps_on_activations(weight, entries, gradient_cost=0, like=indices)
+    maps = maps_on_activations(weight, entries, gradient_cost=0, like=indices)
     if not maps:
         return None
     F = operators(indices)
@@ -109,7 +115,7 @@ def embedding(indices: Tensor, weight: LazyWeight, count: int, options: dict[str
     return vectors
 
 
-def _maps_on_activations(
+def maps_on_activations(
     weight: LazyWeight, entries: dict[Any, int], gradient_cost: int, like: Tensor
 ) -> list[WeightMap]:
     """The weight's maps if they are cheaper on the activations, and otherwise none.
@@ -124,7 +130,7 @@ def _maps_on_activations(
     for weight_map in maps:
         per_entry = _cost_per_entry(weight_map.block)
         costs["weight"] += per_entry * math.prod(weight.param.shape)
-        costs["activations"] += per_entry * entries[type(weight_map.block)] + 4 * OPERATOR_COST
+        costs["activations"] += per_entry * entries[type(weight_map.block)] + SIDE_PATH_COST
     if needs_gradient(like) and weight.param.is_frozen():
         costs["weight"] += gradient_cost
     return maps if _kernels.cheapest(costs) == "activations" else []
@@ -133,8 +139,8 @@ def _maps_on_activations(
 def _cost_per_entry(block: LowRank | Rotation) -> int:
     """The multiply-adds that a map's forward and backward pass spend on each entry that it goes over."""
     if isinstance(block, LowRank):
-        return 3 * block.rank + 4 * ELEMENTWISE_COST
-    return 3 * block.block_size + 10 * ELEMENTWISE_COST
+        return 3 * block.rank + LOW_RANK_COST
+    return 3 * block.block_size + ROTATION_COST
 
 
 def _through(

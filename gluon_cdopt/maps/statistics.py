@@ -34,14 +34,15 @@ class Record:
         self.map_count = map_count
         # The statistics that could move while the maps were trained, in blocks around the adapted network.
         self.trained_beside: set[str] = set()
-        self._digests: dict[str, bytes | None] = {}
+        # The statistics as they were when the maps were attached.
+        self.digests: dict[str, bytes | None] = {}
         self._held_gammas: list[Parameter] = []
         self._known_networks: weakref.WeakSet[Block] = weakref.WeakSet()
 
     def start(self, net: Block) -> None:
         """Note the statistics of `net` as they are, and hold those of its frozen layers."""
         self._known_networks.add(net)
-        self._digests = {param.name: _digest(param) for param in of_network(net)}
+        self.digests = {param.name: _digest(param) for param in of_network(net)}
         for _, layer in blocks.walk(net):
             if isinstance(layer, _BatchNorm) and is_frozen(layer):
                 self.hold(layer)
@@ -68,9 +69,6 @@ class Record:
         for location in paths.locations(network):
             if is_statistic(location) and not _asks_for_running_statistics(location.layer):
                 self.trained_beside.add(location.param.name)
-
-    def has_moved(self, statistic: Parameter) -> bool:
-        return self._digests.get(statistic.name) != _digest(statistic)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_known_networks"}
@@ -101,6 +99,12 @@ class HeldOptions(UserDict):
 
     def _is_held(self) -> bool:
         return self.has_maps() and all(param.is_frozen() for param in self.trainable)
+
+
+def has_moved(statistic: Parameter, records: set[Record]) -> bool:
+    """Whether it differs from what any of `records` saw at its start. If none saw it, it may have moved."""
+    at_start = {record.digests[statistic.name] for record in records if statistic.name in record.digests}
+    return at_start != {_digest(statistic)}
 
 
 def is_frozen(layer: _BatchNorm) -> bool:
