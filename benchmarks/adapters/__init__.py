@@ -1,0 +1,1 @@
+"""What a training step of an adapter costs, beside the other ways to tune the same layers."""
