@@ -6,31 +6,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._arrays import Tensor, in_current_mode, legacy
-from .._checks import Shape
-from .._checks import flag as check_flag
-from .._checks import float_dtype as check_float_dtype
-from .._checks import number as check_number
-from .._checks import size as check_size
-from .._gluon.attaching import adopt_parameters
-from .._gluon.copying import Layer
-from .._gluon.parameter import is_constrained
-from .._gluon.tracing import describe, needs_shapes
-from ..nn._inputs import check_input
-
-# The layers take these names from here.
-__all__ = [
-    "GeometricLayer",
-    "Shape",
-    "Tensor",
-    "WeightedLayer",
-    "adopt_parameters",
-    "check_flag",
-    "check_number",
-    "check_size",
-    "describe",
-    "is_constrained",
-]
+from ..authoring import (
+    Layer,
+    Shape,
+    Tensor,
+    check_float_dtype,
+    check_input,
+    check_size,
+    describe,
+    in_current_mode,
+    legacy,
+    needs_shapes,
+    safe_to_reshape,
+)
 
 
 class GeometricLayer(Layer):
@@ -51,8 +39,8 @@ class GeometricLayer(Layer):
             raise ValueError(f"{self.name} needs an input with at least one axis, but got a scalar")
         if shape is not None:
             self._check_shape(shape)
-        x = legacy(x)
         given = describe(x).dtype
+        x = safe_to_reshape(legacy(x))
         if given is not None and given not in ("float32", "float64"):
             x = F.cast(x, dtype=self._dtype or "float32")
         params = {name: legacy(value) for name, value in params.items()}

@@ -5,20 +5,11 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from ..authoring import Shape, Tensor, check_flag, check_number, check_size, describe, is_constrained
 from ..manifolds import Stiefel, operators
 from ..manifolds._eigenvalues import log_slope, matrix_function
 from ..network import constrain
-from ._base import (
-    GeometricLayer,
-    Shape,
-    Tensor,
-    WeightedLayer,
-    check_flag,
-    check_number,
-    check_size,
-    describe,
-    is_constrained,
-)
+from ._base import GeometricLayer, WeightedLayer
 
 # Added to a sum of lengths that may be zero, so that one may divide by it.
 TINY = 2.0**-100

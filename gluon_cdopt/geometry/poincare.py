@@ -6,13 +6,26 @@ import math
 from types import ModuleType
 from typing import Any
 
+from ..authoring import Tensor, check_number, check_size
 from ..manifolds import PoincareBall
-from ._base import GeometricLayer, Tensor, WeightedLayer, adopt_parameters, check_size, describe
+from ._base import GeometricLayer, WeightedLayer
 
 # Under a square root, this keeps the gradient finite at zero.
 TINY = 2.0**-100
+# A layer's output stops this share of the radius short of the rim, 7.6 radii from the centre. Each layer
+# magnifies rounding errors by about the inverse: at 1e-5, float32 scores were off by up to 20% after three.
+MARGIN = 1e-3
 # The hyperbolic sine of this is far past the ball's rim, and its square still fits in float32.
 LARGEST_SINH_ARGUMENT = 30
+
+
+def _checked_curvature(curvature: float) -> float:
+    return check_number("curvature (its size, without the minus sign)", curvature)
+
+
+def _into_the_ball(vectors: Tensor, curvature: float) -> Tensor:
+    # `expmap0` takes vectors of any width, so the ball's own shape does not matter.
+    return PoincareBall(1, curvature).expmap0(vectors, MARGIN)
 
 
 def _norms(x: Tensor, keepdims: bool = True) -> Tensor:
@@ -23,7 +36,7 @@ class ToPoincare(GeometricLayer):
     """Takes ordinary features into the Poincare ball, from ``(*, width)`` to the same shape.
 
     It is the exponential map at the centre, `PoincareBall.expmap0`. A vector longer than
-    ``6.1 / sqrt(curvature)`` stops just short of the rim, and then only its direction counts.
+    ``3.8 / sqrt(curvature)`` stops at 0.999 of the ball's radius, and then only its direction counts.
 
     Parameters
     ----------
@@ -36,16 +49,15 @@ class ToPoincare(GeometricLayer):
     --------
     >>> ToPoincare()(mx.nd.array([[0, 0.5], [100, 0]])).asnumpy().round(5)
     array([[0.     , 0.46212],
-           [0.99999, 0.     ]], dtype=float32)
+           [0.999  , 0.     ]], dtype=float32)
     """
 
     def __init__(self, curvature: float = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.curvature = PoincareBall(1, curvature).curvature
+        self.curvature = _checked_curvature(curvature)
 
     def _compute(self, F: ModuleType, x: Tensor) -> Tensor:
-        shape = describe(x).shape or (1,)  # A symbol's width may be unknown, and then does not matter.
-        return PoincareBall(shape[-1], self.curvature).expmap0(x)
+        return _into_the_ball(x, self.curvature)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(curvature={self.curvature:g})"
@@ -61,9 +73,8 @@ class _Hyperplanes(WeightedLayer):
         self, units: int, in_units: int, curvature: float, dtype: Any, weight_initializer: Any, **kwargs: Any
     ) -> None:
         super().__init__(units, in_units, dtype, weight_initializer, **kwargs)
-        self.curvature = PoincareBall(1, curvature).curvature
+        self.curvature = _checked_curvature(curvature)
         self.bias = self.params.get("bias", shape=(units,), dtype=self.weight.dtype, init="zeros")
-        adopt_parameters(self)
 
     def _scores(self, F: ModuleType, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """The signed distance to each hyperplane, times twice the norm of its row of `weight`."""
@@ -149,7 +160,8 @@ class PoincareDense(_Hyperplanes):
     output to the `k`-th coordinate hyperplane. This layer does the same in hyperbolic space, with the scores
     of `PoincareLogits` (Shimizu, Mukuta and Harada, 2021). It is not linear, so it needs no activation.
 
-    The output stops just short of the rim. A point outside the ball gives NaN.
+    A stack of these is sensitive to the learning rate: with Adam, start at 0.001.
+    The output stops at 0.999 of the ball's radius. A point outside the ball gives NaN.
 
     Parameters
     ----------
@@ -201,7 +213,7 @@ class PoincareDense(_Hyperplanes):
         coordinates = F.sinh(_without_overflow(F, distances))
         norms = _norms(coordinates)
         tangent = F.broadcast_mul(coordinates, F.arcsinh(norms) / norms / (2 * root))
-        return PoincareBall(self.units, self.curvature).expmap0(tangent)
+        return _into_the_ball(tangent, self.curvature)
 
 
 def _without_overflow(F: ModuleType, distances: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from .._arrays import Tensor, as_float_array, as_kind, is_numpy_kind, legacy, operators
-from .._checks import Shape
+from .._arrays import Tensor, as_float_array, as_kind, is_numpy_kind, legacy, operators, stop_gradient
 from .base import Manifold
 
 # Under a square root, this keeps the gradient finite at zero. It is a power of four, so its root is exact.
@@ -47,6 +46,13 @@ def broadcast(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Both tensors at their common shape. Unlike `broadcast_like`, this lets their ranks differ."""
     F = operators(x)
     return F.broadcast_add(x, F.zeros_like(y)), F.broadcast_add(y, F.zeros_like(x))
+
+
+def _with_width(x: Symbol, width: int) -> Symbol:
+    """`x`, in a graph that fails unless its last axis has this length."""
+    # The slice fails if the axis is shorter, and the reshape if it is longer.
+    template = stop_gradient(x).slice_axis(axis=-1, begin=0, end=width)
+    return mx.sym.reshape_like(x, template, name="points_must_have_the_manifolds_width")
 
 
 class GeodesicManifold(Manifold):
@@ -143,7 +149,10 @@ class GeodesicManifold(Manifold):
         self, name: str, formula: Callable[..., Tensor], *arguments: Any, drop_last_axis: bool = False
     ) -> Any:
         """Apply `formula` to any kind of arrays, for the method `name`, and answer in the same kind."""
-        result = formula(*self._as_legacy(name, arguments))
+        inputs = self._as_legacy(name, arguments)
+        if len(inputs) == 2:  # Broadcasting would hide a wrong width. A lone argument may have any.
+            inputs = self._checked_pair(name, *inputs)
+        result = formula(*inputs)
         tensors = [argument for argument in arguments if isinstance(argument, (NDArray, Symbol))]
         if tensors:
             result = as_kind(result, is_numpy_kind(tensors[0]))
@@ -167,19 +176,25 @@ class GeodesicManifold(Manifold):
                 "hold a fixed point in a Constant or a parameter"
             )
         arrays = [as_float_array(f"an argument of {name}", argument) for argument in arguments]
-        self._check_shapes(name, [array.shape for array in arrays])
+        for array in arrays:
+            if array.ndim == 0 or array.size == 0:
+                raise ValueError(
+                    f"{name} of {self!r} cannot take a scalar or an empty array, of shape {array.shape}"
+                )
         dtype = np.result_type(*(array.dtype for array in arrays))
         given = [argument for argument in arguments if isinstance(argument, NDArray)]
         ctx = (given or arrays)[0].context
         return [array.astype(dtype, copy=False).as_in_context(ctx) for array in arrays]
 
-    def _check_shapes(self, name: str, shapes: list[Shape]) -> None:
+    def _checked_pair(self, name: str, x: Tensor, y: Tensor) -> list[Tensor]:
+        """`x` and `y`, if both hold points of the right shape and their leading axes broadcast."""
         point_shape = self.var_shape[-self.block_axes :]
+        if isinstance(x, Symbol):
+            return [_with_width(x, point_shape[-1]), _with_width(y, point_shape[-1])]
+        shapes = [x.shape, y.shape]
         hold_points = all(shape[-self.block_axes :] == point_shape for shape in shapes)
-        lengths_by_axis = zip(*map(reversed, shapes))
-        can_broadcast = all(len(set(lengths) - {1}) <= 1 for lengths in lengths_by_axis)
+        can_broadcast = all(a == b or 1 in (a, b) for a, b in zip(reversed(x.shape), reversed(y.shape)))
         if not (hold_points and can_broadcast):
             wanted = ", ".join(map(str, point_shape))
             raise ValueError(f"{name} of {self!r} needs shapes (..., {wanted}) that broadcast, got {shapes}")
-        if any(0 in shape for shape in shapes):
-            raise ValueError(f"{name} of {self!r} cannot take an empty array, got shapes {shapes}")
+        return [x, y]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from .. import _checks
 from .._arrays import Tensor, operators
 from ._geodesic import broadcast, row_norms, row_squares, scaled
 from ._hyperbolic_space import HyperbolicSpace
@@ -76,12 +78,15 @@ class PoincareBall(HyperbolicSpace):
 
     # Geodesics, on arrays and symbols.
 
-    def expmap0(self, v: Any) -> Any:
+    def expmap0(self, v: Any, margin: float = MARGIN) -> Any:
         """`expmap` at the centre, which takes ordinary vectors into the ball.
 
         Parameters
         ----------
         v : array or symbol, shape (..., p)
+            Of any width `p`.
+        margin : float
+            The result stops this share of the radius short of the rim. It is from 1e-5 up to 1.
 
         Returns
         -------
@@ -92,7 +97,9 @@ class PoincareBall(HyperbolicSpace):
         >>> PoincareBall(2).expmap0(np.array([[0.0, 0.5], [1e4, 0.0]])).round(6).tolist()
         [[0.0, 0.462117], [0.99999, 0.0]]
         """
-        return self._evaluate("expmap0", self._expmap0, v)
+        if not MARGIN <= _checks.number("margin", margin) < 1:
+            raise ValueError(f"margin must be at least {MARGIN:g} and below 1, got {margin!r}")
+        return self._evaluate("expmap0", functools.partial(self._expmap0, margin=margin), v)
 
     def logmap0(self, y: Any) -> Any:
         """`logmap` at the centre, which takes points of the ball back to ordinary vectors.
@@ -100,6 +107,7 @@ class PoincareBall(HyperbolicSpace):
         Parameters
         ----------
         y : array or symbol, shape (..., p)
+            Of any width `p`.
 
         Returns
         -------
@@ -116,10 +124,10 @@ class PoincareBall(HyperbolicSpace):
         point = x / self._radius
         return point, (1 - row_squares(point)).rsqrt()
 
-    def _expmap0(self, v: Tensor, limit: float = 1 - MARGIN) -> Tensor:
+    def _expmap0(self, v: Tensor, margin: float) -> Tensor:
         F = operators(v)
         lengths = row_norms(v) / self._radius
-        reach = F.minimum(F.tanh(lengths), limit)
+        reach = F.minimum(F.tanh(lengths), 1 - margin)
         # If a length has overflowed, the second term is NaN. Without it, that row would go to the centre.
         return scaled(v, reach / lengths + 0 * lengths)
 
@@ -131,7 +139,7 @@ class PoincareBall(HyperbolicSpace):
         x, v = broadcast(x, v)
         p, factor = self._in_unit_ball(x)
         # The end is the Moebius sum of the point and where an equally long step would lead from the centre.
-        q = self._expmap0(scaled(v, factor.square()), limit=1) / self._radius
+        q = self._expmap0(scaled(v, factor.square()), margin=0) / self._radius
         a, b = _moebius_coefficients(row_squares(p), row_squares(q), row_squares(p + q))
         end = p + (scaled(p, a) + scaled(q, b))
         return scaled(end, self._radius / F.maximum(row_norms(end) / (1 - MARGIN), 1))
@@ -171,6 +179,8 @@ class PoincareBall(HyperbolicSpace):
         rows = X.reshape(-1, X.shape[-1])
         # Only a row near the rim needs its norm in float64. A row that holds NaN counts as near.
         is_well_inside = row_products(rows, rows)[:, 0] < 0.999 * self._largest_norm**2
+        if is_well_inside.all():
+            return X
         (near,) = np.nonzero(~is_well_inside)
         values = rows[near].astype(np.float64)
         if not np.isfinite(values).all():

@@ -62,7 +62,7 @@ class PositiveDefinite(PositiveSet, GeodesicManifold):
 
     def project(self, X: NDArray) -> NDArray:
         point = super().project(X).asnumpy()
-        self._bring_inside(self._blocks(point))  # Rounding may have taken it under the floor.
+        self._project_in_place(self._blocks(point))  # Rounding may have taken it under the floor.
         return from_numpy(point, ctx=X.context)
 
     def start_from(self, drawn: NDArray) -> NDArray:
@@ -73,7 +73,7 @@ class PositiveDefinite(PositiveSet, GeodesicManifold):
         positive = _with_eigenvalues(vectors, np.abs(eigenvalues) + self.min_eigenvalue)
         return self.project(from_numpy(positive, drawn.dtype, drawn.context))
 
-    def _bring_inside(self, blocks: np.ndarray) -> None:
+    def _project_in_place(self, blocks: np.ndarray) -> None:
         outside = ~self._contains(blocks)
         if outside.any():
             blocks[outside] = self._project_above_floor(blocks[outside])

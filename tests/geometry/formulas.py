@@ -54,9 +54,9 @@ def conformal_factor(x, c):
     return 2 / (1 - c * dot(x, x))
 
 
-def to_poincare(x, curvature=1):
+def to_poincare(x, curvature=1, margin=1e-3):
     lengths = np.sqrt(curvature) * norm(x)
-    return x * np.minimum(np.tanh(lengths), 1 - 1e-5) / np.maximum(lengths, 1e-300)
+    return x * np.minimum(np.tanh(lengths), 1 - margin) / np.maximum(lengths, 1e-300)
 
 
 def poincare_logits(x, weight, bias, curvature=1):
@@ -72,7 +72,7 @@ def poincare_logits(x, weight, bias, curvature=1):
 def poincare_dense(x, weight, bias, curvature=1):
     root = np.sqrt(curvature)
     w = np.sinh(root * poincare_logits(x, weight, bias, curvature))
-    return w / np.maximum(1 + np.sqrt(1 + dot(w, w)), norm(w) / (1 - 1e-5)) / root
+    return w / np.maximum(1 + np.sqrt(1 + dot(w, w)), norm(w) / 0.999) / root
 
 
 class ObliqueFormulas:
@@ -130,7 +130,7 @@ class PoincareBallFormulas:
         return 2 / root * np.arctanh(root * norm(moebius_add(-x, y, self.c)))[..., 0]
 
     def expmap(self, x, v):
-        return moebius_add(x, to_poincare(conformal_factor(x, self.c) * v / 2, self.c), self.c)
+        return moebius_add(x, to_poincare(conformal_factor(x, self.c) * v / 2, self.c, margin=0), self.c)
 
     def logmap(self, x, y):
         toward = moebius_add(-x, y, self.c)

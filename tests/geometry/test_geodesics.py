@@ -4,34 +4,14 @@ from gluon_cdopt import manifolds
 from gluon_cdopt.manifolds import Lorentz, Oblique, PoincareBall, PositiveDefinite
 from tests.geometry import formulas
 from tests.geometry.formulas import GEODESICS
-from tests.geometry.support import Calls, differentiated
+from tests.geometry.support import Calls, differentiated, every_method, every_space, points, space, tangents
 from tests.support import TOLERANCE, array, assert_close, assert_current_kind, assert_gradient, numpy
 
 import mxnet as mx
 import numpy as np
 import pytest
 
-every_space = pytest.mark.parametrize("cls", GEODESICS)
 hyperbolic = pytest.mark.parametrize("cls", [Lorentz, PoincareBall])
-every_method = pytest.mark.parametrize("method", ["dist", "expmap", "logmap"])
-
-
-def space(cls, *leading, width=3):
-    if cls is PositiveDefinite:
-        return cls((*leading, width, width))
-    return cls((*leading, width)) if cls is Oblique else cls((*leading, width), curvature=2)
-
-
-def points(cls, *leading, width=3):
-    manifold = space(cls, *leading, width=width)
-    drawn = np.random.uniform(-0.5, 0.5, manifold.var_shape) / np.sqrt(width)
-    return (
-        formulas.expm(formulas.symmetric(4 * drawn)) if cls is PositiveDefinite else manifold.project(drawn)
-    )
-
-
-def tangents(cls, x):
-    return GEODESICS[cls].tangent(x, np.random.uniform(-0.3, 0.3, x.shape))
 
 
 def test_every_manifold_with_geodesics_is_tested():
@@ -123,6 +103,11 @@ def test_arguments_that_do_not_fit_are_refused(cls, method):
     for shapes in (wide, wide), (point, narrow), ((2, *point), (4, *point)):
         with pytest.raises(ValueError, match=rf"{method} of {cls.__name__}.* needs shapes \(..., 3"):
             ours(*map(np.ones, shapes))
+    graph = Calls(ours)
+    graph.hybridize()
+    for shapes in (wide, wide), (point, narrow):
+        with pytest.raises(mx.MXNetError):
+            graph(*map(mx.nd.ones, shapes))
     with pytest.raises(ValueError, match="empty"):
         ours(np.ones((0, *point)), np.ones(point))
     with pytest.raises(TypeError, match="cannot mix a symbol with an array"):
@@ -205,6 +190,13 @@ def test_expmap0_and_logmap0_are_those_at_the_centre(mode, hybrid, dtype):
     assert_close(vectors[1:], GEODESICS[PoincareBall].logmap(np.zeros(3), x[1:]), TOLERANCE[dtype])
     assert_close(gradient[0], head[0], TOLERANCE[dtype])
     assert_close(differentiated(ball.expmap0, [numpy(vectors)], hybrid, dtype)[0], x, TOLERANCE[dtype])
+
+
+def test_the_margin_of_expmap0():
+    assert_close(PoincareBall(2, curvature=4).expmap0([0, 1e4], margin=0.1), [0, 0.45])
+    for margin in 0, 1e-6, 1:
+        with pytest.raises(ValueError, match="margin must be"):
+            PoincareBall(2).expmap0([0, 1], margin)
 
 
 @pytest.mark.parametrize("scale", [1, 1e4])

@@ -91,7 +91,16 @@ def test_features_of_any_size_stay_finite_and_inside(size, curvature, hybrid, dt
         assert np.isfinite(numpy(values)).all()
     for depth in 1, 2, 3:
         points = numpy(net[:depth](array(x, dtype, mx.cpu(1))))
-        assert formulas.norm(points).max() * curvature**0.5 < 1 - 0.95e-5
+        assert formulas.norm(points).max() * curvature**0.5 < 0.999 + 1e-6
+
+
+def test_float32_keeps_its_digits_through_saturated_layers():
+    net = sequential(ToPoincare(), *(PoincareDense(128) for _ in range(3)), PoincareLogits(10))
+    net.initialize(mx.init.Xavier())
+    x = 10 * np.random.standard_normal((64, 128))
+    in_float32 = numpy(net(array(x)))
+    net.cast("float64")
+    assert_close(in_float32, net(array(x, "float64")), 1e-3)
 
 
 def test_features_whose_norm_overflows_do_not_land_at_the_centre():
