@@ -1,0 +1,1 @@
+"""Networks on covariance matrices and on the Poincare ball, beside spd-learn, HypLL and geoopt."""
