@@ -9,18 +9,22 @@ EXTRAS_lint = tutorials,lint
 EXTRAS_tutorials = tutorials,onnx,notebooks,pretrained
 EXTRAS_peers = tutorials,test,peers,pretrained
 EXTRAS_lipschitz = tutorials,lipschitz-peers
+EXTRAS_geometry = tutorials,geometry-peers
 EXTRAS_all = tutorials,onnx,test,lint,notebooks,peers,pretrained
 # An extra cannot carry these options.
 POGO = --no-deps --ignore-requires-python pogo-torch==1.0.2
+# These two ask for a newer NumPy than MXNet takes, and run on ours.
+SPD_LEARN = --no-deps spd-learn==0.2.1 pyriemann==0.12
 # With SHARED=all, the checks use one environment between them. `make test SHARED=oldest` tests the floors.
 environment = $(VENVS)/$(or $(SHARED),$(1))/installed
 
-.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning adapters
+.PHONY: demo test lint tutorials peers bench scaling robustness lipschitz muon wordnet fine-tuning adapters geometry
 
 $(VENVS)/%/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS_$*)]"
 	$(if $(filter peers all,$*),$(@D)/bin/pip install --quiet --disable-pip-version-check $(POGO))
+	$(if $(filter geometry,$*),$(@D)/bin/pip install --quiet --disable-pip-version-check $(SPD_LEARN))
 	touch $@
 
 # This environment has the oldest version of each package that setup.cfg admits.
@@ -70,3 +74,6 @@ muon adapters: $(VENVS)/demo/installed
 
 wordnet fine-tuning: $(VENVS)/peers/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.$(subst -,_,$@) $(BENCH_FLAGS)
+
+geometry: $(VENVS)/geometry/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m benchmarks.geometry $(BENCH_FLAGS)

@@ -33,7 +33,7 @@ def test_every_link_leads_somewhere():
 def test_the_manual_mentions_every_public_name():
     manual = " ".join(page.read_text() for page in PAGES)
     modules = gluon_cdopt, gluon_cdopt.manifolds, gluon_cdopt.transfers, gluon_cdopt.plot
-    modules += gluon_cdopt.lipschitz, gluon_cdopt.maps
+    modules += gluon_cdopt.lipschitz, gluon_cdopt.maps, gluon_cdopt.geometry, gluon_cdopt.authoring
     assert [
         name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", manual)
     ] == []
