@@ -27,7 +27,7 @@ class InequalitySet(Manifold):
 
     def _project_in_place(self, blocks: np.ndarray) -> None:
         """Project those of a batch of finite blocks that are outside the set by more than rounding."""
-        self._bring_inside(blocks)  # type: ignore[attr-defined]
+        raise NotImplementedError
 
     def _blocks(self, values: np.ndarray) -> np.ndarray:
         """`values` as a batch of blocks, with one leading axis."""
