@@ -71,7 +71,7 @@ def legacy(value: Any) -> Any:
     >>> type(legacy(mx.nd.ones(2).as_np_ndarray())).__name__
     'NDArray'
     """
-    return as_kind(value, False)
+    return value if type(value) is NDArray else as_kind(value, False)
 
 
 def in_current_mode(value: Any) -> Any:

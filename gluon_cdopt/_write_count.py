@@ -10,6 +10,7 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_word_at = ctypes.c_size_t.from_address
 
 
 def write_count(array: NDArray) -> int:
@@ -28,14 +29,10 @@ def write_count(array: NDArray) -> int:
     return _version(array, _offset_of_var())
 
 
-def _word_at(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
-
-
 def _version(array: NDArray, offset_of_var: int) -> int:
-    chunk = _word_at(array.handle.value)
-    var = _word_at(chunk + offset_of_var)
-    return _word_at(var + _WORD)
+    chunk = _word_at(array.handle.value).value
+    var = _word_at(chunk + offset_of_var).value
+    return _word_at(var + _WORD).value
 
 
 @functools.cache
@@ -56,8 +53,8 @@ def _layout_holds(offset_of_var: int) -> bool:
         scratch.wait_to_read()
         data = ctypes.c_void_p()
         check_call(_LIB.MXNDArrayGetData(scratch.handle, ctypes.byref(data)))
-        chunk = _word_at(scratch.handle.value)
-        if _word_at(chunk) != data.value or _word_at(chunk + _WORD) != 3 * 4:
+        chunk = _word_at(scratch.handle.value).value
+        if _word_at(chunk).value != data.value or _word_at(chunk + _WORD).value != 3 * 4:
             return False
         before = _version(scratch, offset_of_var)
         scratch += 1

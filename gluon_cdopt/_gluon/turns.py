@@ -26,9 +26,10 @@ class _Step:
     is_running: bool = False
 
 
-_changed = threading.Condition()
+_lock = threading.RLock()
+_changed = threading.Condition(_lock)
 _holds: set[Hold] = set()
-_steps: list[_Step] = []
+_steps: set[_Step] = set()
 
 
 class Hold:
@@ -41,7 +42,7 @@ class Hold:
         self.thread = threading.get_ident()
 
     def add(self, param: Parameter) -> None:
-        with _changed:
+        with _lock:
             if _steps:
                 self._wait_for_steps_of(param)
             _holds.add(self)
@@ -50,7 +51,7 @@ class Hold:
     def release(self) -> None:
         if self not in _holds:
             return
-        with _changed:
+        with _lock:
             _holds.discard(self)
             if _steps:
                 _changed.notify_all()
@@ -82,18 +83,19 @@ def stepping(params: Iterable[Parameter]) -> Iterator[None]:
     """Keep other threads from using `params`."""
     step = _Step(frozenset(params), threading.get_ident())
     try:
-        with _changed:
-            _steps.append(step)
+        with _lock:
+            _steps.add(step)
             for hold in _holds:
                 if hold.thread == step.thread:  # A forward pass may train its own child.
                     hold.params -= step.params
-            _changed.notify_all()
-            _changed.wait_for(lambda: _can_run(step))
+                    _changed.notify_all()
+            while not _can_run(step):
+                _changed.wait()
             step.is_running = True
         yield
     finally:
-        with _changed:
-            _steps[:] = [other for other in _steps if other is not step]
+        with _lock:
+            _steps.discard(step)
             _changed.notify_all()
 
 

@@ -12,7 +12,7 @@ from .._write_count import write_count
 
 def had_backward_pass(param: Parameter) -> bool:
     """Whether one has run on any context since the last step."""
-    return any(copy._fresh_grad for copy in Parameter.list_data(param))
+    return any(copy._fresh_grad for copy in param._data or param.list_data())
 
 
 def mark_stale(param: Parameter) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -173,11 +173,11 @@ class Grouping:
     """A trainer's groups, which are kept until a parameter changes in a way that bears on them."""
 
     def __init__(self) -> None:
-        self._traits: list[tuple[Parameter, _Traits]] = []
+        self._traits: list[tuple[Any, ...]] = []
         self._groups: list[Group] = []
 
     def load(self, params: list[Parameter], context: int = 0) -> list[Group]:
-        traits = [(param, _traits_of(param)) for param in params]
+        traits = [_traits_of(param) for param in params]
         if traits != self._traits:
             self._groups = _form_groups(params)
             self._traits = traits
@@ -186,19 +186,10 @@ class Grouping:
         return self._groups
 
 
-class _Traits(NamedTuple):
-    """All that decides which group a parameter is in, but for its shape."""
-
-    dtype: Any
-    lr_mult: float
-    wd_mult: float
-    is_sparse: bool
-    constraint: Constraint | None
-
-
-def _traits_of(param: Parameter) -> _Traits:
+def _traits_of(param: Parameter) -> tuple[Any, ...]:
+    """All that decides which group a parameter is in, but for its shape, which cannot change."""
     constraint = param.constraint if is_restored(param) else None
-    return _Traits(param.dtype, param.lr_mult, param.wd_mult, has_sparse_gradient(param), constraint)
+    return param, param.dtype, param.lr_mult, param.wd_mult, has_sparse_gradient(param), constraint
 
 
 def _form_groups(params: list[Parameter]) -> list[Group]:
@@ -228,9 +219,8 @@ def _can_stack(param: Parameter) -> bool:
 
 def _kind(param: Parameter) -> Any:
     """What the members of a stack have in common, as far as that can be hashed."""
-    traits = _traits_of(param)
-    manifold = None if traits.constraint is None else (traits.constraint.name, traits.constraint.layout)
-    return tuple(param.shape), traits.dtype, traits.lr_mult, traits.wd_mult, manifold
+    manifold = (param.constraint.name, param.constraint.layout) if is_restored(param) else None
+    return tuple(param.shape), param.dtype, param.lr_mult, param.wd_mult, manifold
 
 
 def _can_join(param: Parameter, stack: list[Parameter]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,27 +70,27 @@ class StackingUpdater(stock.Updater):
     def _update(self, groups: list[Group]) -> None:
         last_stacked_states = self._stacked_states
         self._stacked_states = {}
+        is_sgd = type(self.optimizer) is stock.SGD
         one_by_one = []
         for group in groups:
-            indices = tuple(self.indices[param] for param in group.params)
-            states = [self.state_of(param) for param in group.params]
-            if len(indices) > 1 and self._can_update_together(indices):
+            indices = tuple(map(self.indices.__getitem__, group.params))
+            states = list(map(self.state_of, group.params))
+            if len(indices) == 1 and is_sgd and _suits_own_sgd(group):
+                self._update_by_sgd(indices[0], group, states[0])
+            elif len(indices) == 1:
+                one_by_one.append((indices[0], group.gradient, group.weight))
+            elif self._can_update_together(indices):
                 if indices in last_stacked_states:
                     self._stacked_states[indices] = last_stacked_states[indices]
                 else:
                     self._stacked_states[indices] = self._stack_states(indices, states)
                 self._update_stack(group, indices)
-                continue
-            self._guard_adamax(states)
-            if len(indices) == 1 and self._is_large_sgd_update(group):
-                self._update_by_sgd(indices[0], group, states[0])
-            elif len(indices) == 1:
-                one_by_one.append((indices[0], group.gradient, group.weight))
             else:
                 one_by_one += zip(indices, group.gradient, group.weight)
         if one_by_one:
-            one_by_one.sort(key=lambda update: update[0])  # Nadam's result depends on the order.
+            one_by_one.sort(key=operator.itemgetter(0))  # Nadam's result depends on the order.
             order, gradients, weights = map(list, zip(*one_by_one))
+            self._guard_adamax([self.states[index] for index in order])
             super().__call__(order, gradients, weights)
 
     def _can_update_together(self, indices: tuple[int, ...]) -> bool:
@@ -107,12 +108,6 @@ class StackingUpdater(stock.Updater):
         self._guard_adamax([state])
         self.optimizer.update_multi_precision(indices[0], group.weight, group.gradient, state)
         self.optimizer._update_count(indices[1:])
-
-    def _is_large_sgd_update(self, group: Group) -> bool:
-        if type(self.optimizer) is not stock.SGD or group.is_sparse:
-            return False
-        is_large = math.prod(group.params[0].shape) >= MIN_ENTRIES_FOR_OWN_SGD
-        return is_large and group.weight.dtype != np.float16
 
     def _update_by_sgd(self, index: int, group: Group, momentum: NDArray | None) -> None:
         optimizer = self.optimizer
@@ -180,6 +175,11 @@ class StackingUpdater(stock.Updater):
         for array, initial in zip(arrays, arrays_in(initial_state)):
             values = np.where(where, initial.asnumpy(), array.asnumpy())
             from_numpy(values, array.dtype, array.context).tostype(array.stype).copyto(array)
+
+
+def _suits_own_sgd(group: Group) -> bool:
+    is_large = math.prod(group.params[0].shape) >= MIN_ENTRIES_FOR_OWN_SGD
+    return is_large and not group.is_sparse and group.weight.dtype != np.float16
 
 
 def arrays_in(state: Any) -> Iterator[NDArray]:

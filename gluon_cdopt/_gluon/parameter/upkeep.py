@@ -139,7 +139,7 @@ def naming_errors(param: Any, remedy: str = "") -> Iterator[None]:
 
 
 def _write_counts(param: Any) -> list[int]:
-    return [write_count(copy) for copy in param._data]
+    return list(map(write_count, param._data))
 
 
 def _is_checked(param: Any) -> bool:
