@@ -42,7 +42,7 @@ class Learner:
             self.trained = self.net.collect_params()
         self.trainer = mx.gluon.Trainer(self.trained, "adam")
         self.loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
-        self.net.hybridize()
+        self.net.hybridize(static_alloc=True, static_shape=True)
 
     def step(self, batch: task.Data, share: float) -> None:
         self.trainer.set_learning_rate(share * self.rate)

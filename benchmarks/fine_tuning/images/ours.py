@@ -11,13 +11,12 @@ from mxnet.gluon import nn
 
 # The first convolution has too few inputs to be worth a map.
 MAPPED = "0.[123].0.weight"
-METHODS = {
-    "last layer": None,
-    "all weights": None,
+MAPS = {
     "LowRank(4)": gc.maps.LowRank(4),
     "LowRank(8)": gc.maps.LowRank(8),
     "Rotation(8)": gc.maps.Rotation(8),
 }
+METHODS = ("last layer", "all weights", *MAPS)
 
 
 def _with_head(features: nn.Block) -> nn.HybridSequential:
@@ -31,9 +30,11 @@ def _with_head(features: nn.Block) -> nn.HybridSequential:
 def trained_features(data: task.Data, seed: int) -> nn.Block:
     mx.random.seed(seed)
     features = nn.HybridSequential()
-    for layer in *(nn.Conv2D(channels, 3, 2, 1) for channels in (16, 32, 64)), nn.Dense(128):
-        features.add(block := nn.HybridSequential())
+    convolutions = [nn.Conv2D(channels, 3, strides=2, padding=1) for channels in (16, 32, 64)]
+    for layer in [*convolutions, nn.Dense(128)]:
+        block = nn.HybridSequential()
         block.add(layer, nn.BatchNorm(), nn.Activation("relu"))
+        features.add(block)
     features.initialize(mx.init.Xavier())
     learner = Learner(_with_head(features), 0.003)
     for batch in task.batches(data, task.BASE_STEPS, seed):
@@ -46,8 +47,8 @@ def adapting(features: nn.Block, method: str, rate: float, seed: int) -> Learner
     net = _with_head(gc.freeze(features))
     if method != "all weights":
         net[0].collect_params().setattr("grad_req", "null")
-    if METHODS[method] is not None:
-        gc.parametrize(net, MAPPED, METHODS[method])
+    if method in MAPS:
+        gc.parametrize(net, MAPPED, MAPS[method])
     return Learner(net, rate, fixed=net[0] if method == "last layer" else None)
 
 
@@ -71,7 +72,9 @@ class Learner:
         mx.nd.waitall()
 
     def accuracy(self, data: task.Data) -> float:
-        return 100 * float(np.mean(self.net(mx.nd.array(data[0])).asnumpy().argmax(axis=1) == data[1]))
+        images, labels = data
+        scores = self.net(mx.nd.array(images)).asnumpy()
+        return 100 * float(np.mean(scores.argmax(axis=1) == labels))
 
     def count(self) -> int:
         return sum(p.data().size for p in self.net.collect_params().values() if p.grad_req != "null")

@@ -28,11 +28,15 @@ def measure(seed: int) -> list[Row]:
             times[key].append(time.perf_counter() - start)
     return [
         {
-            **dict(zip(["method", "rate", "seed", "parameters"], map(str, [*key, seed, learner.count()]))),
-            **{split: f"{learner.accuracy(data[split]):.2f}" for split in ("validation", "test")},
-            "milliseconds": f"{1e3 * np.median(times[key]):.2f}",
+            "method": method,
+            "rate": str(rate),
+            "seed": str(seed),
+            "parameters": str(learner.count()),
+            "validation": f"{learner.accuracy(data['validation']):.2f}",
+            "test": f"{learner.accuracy(data['test']):.2f}",
+            "milliseconds": f"{1e3 * np.median(times[method, rate]):.2f}",
         }
-        for key, learner in learners.items()
+        for (method, rate), learner in learners.items()
     ]
 
 
