@@ -62,5 +62,5 @@ def main() -> None:
     rows = []
     for stack in tqdm(stacks):
         rows += measure(stack, options.methods, options.seconds, options.checkout)
-    update(options.output / "adapters.csv", rows, ["layers", "method"])
+        update(options.output / "adapters.csv", rows, ["layers", "method"])
     print(report(rows, options.methods))

@@ -239,9 +239,9 @@ class Adapter(ParameterDict):
                     f"this adapter has {descriptions.as_text(own)}. Give parametrize the file's settings, or "
                     "let load_adapter build the maps"
                 )
-        for own in ours.values():
-            key = blocks.map_key(own.weight, own.place)
-            raise ValueError(f"{filename} does not fit: only this adapter has the map {key}")
+        if ours:
+            keys = ", ".join(blocks.map_key(own.weight, own.place) for own in ours.values())
+            raise ValueError(f"{filename} does not fit: only this adapter has the map {keys}")
 
     def _require_attached(self, action: str) -> None:
         for weight_map, (weight, _) in self._maps.items():

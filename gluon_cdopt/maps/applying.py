@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -26,7 +26,7 @@ from .._gluon.parameter import ManifoldParameter, raw_array
 from .._write_count import write_count
 from ..transfers import Transfer, build_layout, per_output, row_major
 from . import paths
-from .blocks import READY_MADE, WeightNorm
+from .blocks import READY_MADE, LowRank, Rotation, Scale, WeightNorm
 from .statistics import Record
 
 
@@ -74,11 +74,18 @@ class WeightMap:
         self.block.set_shapes(*build_layout(self.transfer, weight_shape).var_shape)
 
     def fit(self, weight: ManifoldParameter) -> None:
-        """Run once on the weight's values, from which the map finds its shapes and where to start."""
-        self._run_outside_pass(weight)
-        self.block.hybridize(False)  # This drops the graph that inferred its shapes.
+        """Have the map find its shapes, and where to start, from the weight."""
+        if type(self.block) in (LowRank, Rotation, Scale):  # They need no values, nor memory for copies.
+            weight._finish_deferred_init()
+            with self._naming_errors(weight):
+                self.set_shapes(tuple(weight.shape))
+                for param in self.parameters.values():
+                    param._finish_deferred_init()
+        else:
+            self._run_outside_pass(weight)
+            self.block.hybridize(False)  # This drops the graph that inferred its shapes.
+            self._follows_weight = bool(self._norms_at_start())
         self.is_fitted = True
-        self._follows_weight = bool(self._norms_at_start())
 
     def _run_outside_pass(self, weight: ManifoldParameter) -> None:
         # An empty context takes the run out of the forward pass, or the trace, that may be in progress.
@@ -121,21 +128,24 @@ class WeightMap:
 
     def _apply(self, weight: Parameter, values: Tensor) -> Tensor:
         layout = build_layout(self.transfer, tuple(weight.shape))
-
-        def refusal(cause: str) -> ValueError:
-            matrix = f"a matrix of shape {layout.var_shape}"
-            return ValueError(f"cannot map {weight.name}, {matrix}, by {self}: {cause}")
-
-        try:
+        with self._naming_errors(weight):
             result = self.block(in_current_mode(layout.weight_to_var(values)))
+            if not isinstance(result, (Symbol, NDArray)):
+                raise ValueError(f"a map must keep the shape, but it gives a {type(result).__name__}")
+            if isinstance(result, NDArray) and result.shape != layout.var_shape:
+                raise ValueError(f"a map must keep the shape, but it gives {result.shape}")
+        return layout.var_to_weight(legacy(result))
+
+    @contextlib.contextmanager
+    def _naming_errors(self, weight: Parameter) -> Iterator[None]:
+        try:
+            yield
         except (ValueError, AssertionError, DeferredInitializationError, mx.MXNetError) as error:
             cause = error.__context__ if "Deferred initialization failed" in str(error) else error
-            raise refusal(str(cause).strip().splitlines()[-1]) from error
-        if not isinstance(result, (Symbol, NDArray)):
-            raise refusal(f"a map must keep the shape, but it gives a {type(result).__name__}")
-        if isinstance(result, NDArray) and result.shape != layout.var_shape:
-            raise refusal(f"a map must keep the shape, but it gives {result.shape}")
-        return layout.var_to_weight(legacy(result))
+            last_line = str(cause).strip().rpartition("\n")[2]
+            shape = build_layout(self.transfer, tuple(weight.shape)).var_shape
+            message = f"cannot map {weight.name}, a matrix of shape {shape}, by {self}: {last_line}"
+            raise ValueError(message) from error
 
     # What the weight tells its maps.
 

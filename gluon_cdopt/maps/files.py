@@ -68,8 +68,9 @@ def read(path: Any) -> Contents:
     if content.startswith(_MXNET_FILE):
         return Contents(_mxnet_arrays(path, content), maps=None)
     arrays = deserialize(path, content)
-    with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
+    # The library has checked the header, but gives its metadata only for a file that it opens again.
+    header_length = int.from_bytes(content[:8], "little")
+    metadata = json.loads(content[8 : 8 + header_length]).get("__metadata__") or {}
     if METADATA_KEY not in metadata:
         raise ValueError(
             f"{path} is a safetensors file, but adapter.save did not write it. "

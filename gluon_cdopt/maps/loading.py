@@ -78,9 +78,9 @@ def load_adapter(net: Block, path: Any, rename: Rename | None = None) -> Adapter
         weight_map = new_map(descriptions.build(path, saved), location.layer, weight, key, record)
         _load_map(path, weight_map, key, weight, whole, arrays)
         maps[weight_map] = weight, saved.place
-    for name in arrays:
+    if arrays:
         raise ValueError(
-            f"{path} does not fit: it has {name}, and the network has no such parameter. "
+            f"{path} does not fit: it has {min(arrays)}, and the network has no such parameter. "
             "A new head must be in place before you call load_adapter"
         )
     running = statistics.of_network(net)

@@ -9,8 +9,7 @@ Each layer's function returns its product, or None to have the layer use the eff
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxnet.symbol import Symbol
 
@@ -36,25 +35,7 @@ def dense(x: Tensor, weight: LazyWeight, bias: Tensor | None, rows: int, flatten
     maps = maps_on_activations(weight, entries, gradient_cost=rows * units * width, like=x)
     if not maps:
         return None
-    F = operators(x)
-
-    def product(x: Tensor, base: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None and not _kernels.trains_slowly_in_mkldnn(x, (units, width)):
-            return F.FullyConnected(x, base, bias, num_hidden=units, flatten=flatten)
-        return add_bias(_kernels.trained_linear(x, base, (units, width), flatten), bias)
-
-    def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is None:
-            return y
-        return F.reshape_like(_kernels.add_to_rows(y.reshape((-1, units)), bias, (rows, units)), y)
-
-    def update(x: Tensor, left: Tensor, v: Tensor, rank: int) -> Tensor:
-        return _kernels.linear(_kernels.linear(x, v.transpose((1, 0)), rank, flatten), left, units)
-
-    def rotate(x: Tensor, rotation: Rotation, blocks: Tensor) -> Tensor:
-        return F.reshape_like(rotation.rotate(x, blocks, inverse=True), x)
-
-    return _through(maps, x, weight, bias, product, add_bias, update, rotate)
+    return _product_through(maps, _Dense(units, width, rows, flatten), x, weight, bias)
 
 
 def convolution(
@@ -72,27 +53,7 @@ def convolution(
     maps = maps_on_activations(weight, entries, gradient_cost=pixels * channels * filter_size, like=x)
     if not maps:
         return None
-    F = operators(x)
-    ones = (1,) * len(kernel)
-
-    def product(x: Tensor, base: Tensor, bias: Tensor | None) -> Tensor:
-        return F.Convolution(x, base, bias, **{**options, "no_bias": bias is None})
-
-    def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-        return y if bias is None else F.broadcast_add(y, bias.reshape((1, -1, *ones)))
-
-    def update(x: Tensor, left: Tensor, v: Tensor, rank: int) -> Tensor:
-        filters = v.transpose((1, 0)).reshape((rank, in_channels, *kernel))
-        narrow = F.Convolution(x, filters, **{**options, "num_filter": rank, "no_bias": True})
-        mixer = left.reshape((channels, rank, *ones))
-        return F.Convolution(narrow, mixer, kernel=ones, num_filter=channels, no_bias=True)
-
-    def rotate(x: Tensor, rotation: Rotation, blocks: Tensor) -> Tensor:
-        by_channel = x.swapaxes(0, 1)
-        slabs = by_channel.reshape((in_channels // rotation.block_size, rotation.block_size, -1))
-        return F.reshape_like(F.batch_dot(blocks, slabs), by_channel).swapaxes(0, 1)
-
-    return _through(maps, x, weight, bias, product, add_bias, update, rotate)
+    return _product_through(maps, _Convolution(in_channels, options), x, weight, bias)
 
 
 def embedding(indices: Tensor, weight: LazyWeight, count: int, options: dict[str, Any]) -> Tensor | None:
@@ -143,32 +104,84 @@ def _cost_per_entry(block: LowRank | Rotation) -> int:
     return 3 * block.block_size + ROTATION_COST
 
 
-def _through(
-    maps: list[WeightMap],
-    x: Tensor,
-    weight: LazyWeight,
-    bias: Tensor | None,
-    product: Callable[..., Tensor],
-    add_bias: Callable[..., Tensor],
-    update: Callable[..., Tensor],
-    rotate: Callable[..., Tensor],
+class _Dense(NamedTuple):
+    """The operators of a dense layer's side path."""
+
+    units: int
+    width: int
+    rows: int
+    flatten: bool
+
+    def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        shape = self.units, self.width
+        if bias is None:
+            return _kernels.trained_linear(x, matrix, shape, self.flatten)
+        if _kernels.trains_slowly_in_mkldnn(x, shape):
+            return self.add_bias(_kernels.trained_linear(x, matrix, shape, self.flatten), bias)
+        return operators(x).FullyConnected(x, matrix, bias, num_hidden=self.units, flatten=self.flatten)
+
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        total = _kernels.add_to_rows(y.reshape((-1, self.units)), bias, (self.rows, self.units))
+        return operators(y).reshape_like(total, y)
+
+    def low_rank_product(self, x: Tensor, left: Tensor, v: Tensor, rank: int) -> Tensor:
+        narrow = _kernels.linear(x, v.transpose((1, 0)), rank, self.flatten)
+        return _kernels.linear(narrow, left, self.units)
+
+    def rotate(self, x: Tensor, rotation: Rotation, blocks: Tensor) -> Tensor:
+        return operators(x).reshape_like(rotation.rotate(x, blocks, inverse=True), x)
+
+
+class _Convolution(NamedTuple):
+    """The operators of a convolution's side path. `options` are those of the layer's own operator."""
+
+    in_channels: int
+    options: dict[str, Any]
+
+    @property
+    def one_pixel(self) -> Shape:
+        return (1,) * len(self.options["kernel"])
+
+    def product(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        return operators(x).Convolution(x, filters, bias, **{**self.options, "no_bias": bias is None})
+
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        return operators(y).broadcast_add(y, bias.reshape((1, -1, *self.one_pixel)))
+
+    def low_rank_product(self, x: Tensor, left: Tensor, v: Tensor, rank: int) -> Tensor:
+        F, channels = operators(x), self.options["num_filter"]
+        filters = v.transpose((1, 0)).reshape((rank, self.in_channels, *self.options["kernel"]))
+        narrow = F.Convolution(x, filters, **{**self.options, "num_filter": rank, "no_bias": True})
+        mixer = left.reshape((channels, rank, *self.one_pixel))
+        return F.Convolution(narrow, mixer, kernel=self.one_pixel, num_filter=channels, no_bias=True)
+
+    def rotate(self, x: Tensor, rotation: Rotation, blocks: Tensor) -> Tensor:
+        F, size = operators(x), rotation.block_size
+        by_channel = x.swapaxes(0, 1)
+        slabs = by_channel.reshape((self.in_channels // size, size, -1))
+        return F.reshape_like(F.batch_dot(blocks, slabs), by_channel).swapaxes(0, 1)
+
+
+def _product_through(
+    maps: list[WeightMap], layer: _Dense | _Convolution, x: Tensor, weight: LazyWeight, bias: Tensor | None
 ) -> Tensor:
     """The product of `x` with the mapped weight. The map that the weight meets last meets `x` first."""
     updates = []
     for weight_map in reversed(maps):
         block, own = weight_map.block, _parameters(weight_map, weight)
         if isinstance(block, Rotation):
-            x = rotate(x, block, own["blocks"])
+            x = layer.rotate(x, block, own["blocks"])
         else:
-            updates.append(update(x, block.left_factor(own["u"], own.get("s")), own["v"], block.rank))
+            left = block.left_factor(own["u"], own.get("s"))
+            updates.append(layer.low_rank_product(x, left, own["v"], block.rank))
     base = _before_maps(weight)
     if bias is not None and _bias_trains_alone(weight):
         # MKLDNN would give the bias a gradient only together with the weight's.
-        y = add_bias(product(x, stop_gradient(base), None), bias)
+        y = layer.add_bias(layer.product(x, stop_gradient(base), None), bias)
     else:
-        y = product(x, base, bias)
-    for term in updates:
-        y = operators(y).elemwise_add(y, term)
+        y = layer.product(x, base, bias)
+    for update in updates:
+        y = operators(y).elemwise_add(y, update)
     return y
 
 

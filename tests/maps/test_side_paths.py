@@ -10,6 +10,7 @@ from tests.support import (
     assert_close,
     assert_current_kind,
     count_calls,
+    load_export,
     normal,
     numpy,
     ready,
@@ -51,6 +52,12 @@ def prefer(monkeypatch, form):
     )
 
 
+def moved(adapter):
+    for param in adapter.values():
+        param.set_data(param.list_data()[0] + 0.1 * normal(*param.shape))
+    return adapter
+
+
 def results(net, x):
     """The output in inference and in training, and every gradient."""
     found = {"inference": numpy(net(x))}
@@ -77,8 +84,7 @@ def compare(layer, stack, trained, options, monkeypatch, dtype="float32"):
         if getattr(net[-1], name, None) is not None:
             getattr(net[-1], name).grad_req = trained[name]
     for weight_map in STACKS[stack]():
-        for param in gc.parametrize(net[-1], "weight", weight_map).values():
-            param.set_data(param.data() + 0.1 * normal(*param.shape))
+        moved(gc.parametrize(net[-1], "weight", weight_map))
     if getattr(net[-1], "bias", None) is not None:
         net[-1].bias.set_data(normal(*net[-1].bias.shape))
     net.cast(dtype)
@@ -136,8 +142,7 @@ def test_a_graph_with_a_side_path_serves_other_batches_and_refuses_other_widths(
     prefer(monkeypatch, "activations")
     layer = freeze_all(ready(nn.Dense(16, in_units=32, flatten=False), hybrid=True))
     for weight_map in STACKS[stack]():
-        for param in gc.parametrize(layer, "weight", weight_map).values():
-            param.set_data(param.data() + 0.1 * normal(*param.shape))
+        moved(gc.parametrize(layer, "weight", weight_map))
     for shape in (3, 5, 32), (7, 32), (2, 1, 4, 32):
         x = normal(*shape)
         assert_close(layer(x), numpy(x) @ numpy(gc.effective_weight(layer.weight)).T)
@@ -155,3 +160,52 @@ def test_a_subclass_of_a_map_is_never_skipped(monkeypatch):
     before = numpy(layer(x))
     gc.parametrize(layer, "weight", Doubled(2))
     assert_close(layer(x), 2 * before)
+
+
+class EachStep(nn.HybridBlock):
+    """A layer inside `foreach`, whose body is a graph of its own."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def hybrid_forward(self, F, x):
+        return F.contrib.foreach(lambda step, states: (self.layer(step), states), x, [])[0]
+
+
+@pytest.mark.parametrize("stack", ["LowRank", "Rotation"])
+@pytest.mark.parametrize("place", ["deferred", "tied", "foreach", "second context", "one vector", "exported"])
+def test_a_side_path_works_wherever_the_layer_is(place, stack, hybrid, monkeypatch, tmp_path):
+    prefer(monkeypatch, "activations")
+    layer = freeze_all(nn.Dense(16, flatten=False, in_units=0 if place == "deferred" else 32))
+    layer.initialize(mx.init.Xavier(), ctx=[mx.cpu(0), mx.cpu(1)] if place == "second context" else None)
+    adapter, net, x = gc.parametrize(layer, "weight", *STACKS[stack]()), layer, normal(3, 5, 32)
+    if place == "tied":
+        net = nn.Dense(16, flatten=False, params=layer.params)
+    elif place == "foreach":
+        net = EachStep(layer)
+    elif place == "second context":
+        x = x.as_in_context(mx.cpu(1))
+    elif place == "one vector":
+        x = x[0, 0]
+    net.hybridize(hybrid or place == "exported")
+    net(x)
+    moved(adapter)
+    with mx.autograd.record():
+        y = net(x)
+    y.backward()
+    if place == "exported":
+        net.export(str(tmp_path / "net"))
+        y = load_export(tmp_path)(x)
+    assert_close(y, numpy(x) @ numpy(gc.effective_weight(layer.weight, x.context)).T)
+    assert all(numpy(param.grad(x.context)).any() for param in adapter.values())
+
+
+def test_a_network_with_side_paths_is_certified_as_its_merged_copy(hybrid):
+    net = freeze_all(
+        ready(sequential(nn.Dense(512, "relu", in_units=512), nn.Dense(3, in_units=512)), hybrid)
+    )
+    moved(gc.parametrize(net, "0.weight", maps.LowRank(4)))
+    x = normal(5, 512)
+    labels = numpy(net(x)).argmax(axis=1)
+    assert_close(gc.lipschitz.certify(net, x, labels), gc.lipschitz.certify(gc.freeze(net), x, labels))
