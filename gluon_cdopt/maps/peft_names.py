@@ -55,7 +55,15 @@ def modules(net: Block, rename: Rename | None) -> list[Module]:
 
 
 def _renamed(path: str, rename: Rename | None) -> str | None:
-    name = path if rename is None else rename(path)
+    if rename is None:
+        return path
+    try:
+        name = rename(path)
+    except LookupError as error:
+        raise ValueError(
+            f"rename has no name for the layer {path!r}. It is asked about every layer that has parameters, "
+            "and may return None for those that the adapter leaves alone, as a dict's get does"
+        ) from error
     if name is not None and not isinstance(name, str):
         raise TypeError(f"rename must return a module's name or None, but for {path!r} it gave {name!r}")
     return name

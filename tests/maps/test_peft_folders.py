@@ -97,6 +97,7 @@ def test_a_folder_that_does_not_fit_is_named_and_changes_nothing(change, cause, 
     ("rename", "error", "cause"),
     [
         (NAMES, TypeError, "a dict's get"),
+        ({"0": "encoder.query"}.__getitem__, ValueError, "no name for the layer '1'"),
         (lambda path: 3, TypeError, "gave 3"),
         (lambda path: "same", ValueError, "both 0 and 1"),
         (lambda path: None, ValueError, "Pass a rename"),
