@@ -5,3 +5,4 @@ import warnings
 import gluon_cdopt
 
 warnings.simplefilter("error", gluon_cdopt.ManifoldWarning)
+warnings.filterwarnings("ignore", "IProgress not found")  # The progress bars of huggingface_hub.
