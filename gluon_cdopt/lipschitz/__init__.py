@@ -1,4 +1,9 @@
-"""Networks whose output provably cannot change much: their layers, their bound and their certificates."""
+"""Networks whose output provably moves no further than their input: layers, a bound, and certificates.
+
+A *bound* is always a Lipschitz bound in the 2-norm: a number that ``||f(x) - f(y)|| / ||x - y||`` never
+exceeds. `bound.py` and `certificates.py` both start from `_proof.py`, which follows an input through the
+network and asks `_rules.py` for the bound of each layer. The other modules are layers and the loss.
+"""
 
 from .bound import lipschitz_bound
 from .centering import BatchCentering

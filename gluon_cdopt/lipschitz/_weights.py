@@ -1,8 +1,8 @@
-"""The one place where a bound reads a network's weights."""
+"""The one place where a proof reads a network's weights."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -10,37 +10,51 @@ from mxnet.gluon import Block, Parameter
 
 from .. import _checks
 from .._gluon import blocks, deconvolution
+from .._gluon.parameter import is_plain
 from ..network import effective_weight
 
 
 class NoBound(ValueError):
-    """Why a layer cannot be vouched for."""
+    """Why a layer has no bound. The proof catches it, and adds the layer's name."""
 
 
-def on_each_context(param: Parameter) -> np.ndarray:
-    """What a forward pass reads for `param`, in float64, with a first axis for the contexts."""
+def values_on_each_context(param: Parameter) -> np.ndarray:
+    """The effective values of `param` in float64, with a first axis for its contexts."""
     deconvolution.wait_until_readable()
-    with mx.autograd.pause():
-        copies = [_checks.real_array(param.name, effective_weight(param, ctx)) for ctx in param.list_ctx()]
-        is_random = getattr(param, "maps", ()) and not np.array_equal(
-            copies[0], effective_weight(param, param.list_ctx()[0]).asnumpy(), equal_nan=True
-        )
-    if is_random:
-        raise NoBound(f"the map of {param.name} gives another weight each time, even in inference")
+    contexts = param.list_ctx()
+    copies = np.stack([_effective_values(param, ctx) for ctx in contexts])
+    if not is_plain(param) and param.maps:
+        second_reading = _effective_values(param, contexts[0])
+        if not np.array_equal(copies[0], second_reading, equal_nan=True):
+            raise NoBound(f"the map of {param.name} gives another weight each time, even in inference")
     if not np.isfinite(copies).all():
         raise NoBound(f"{param.name} holds NaN or infinity")
-    return np.stack(copies)
+    return copies
 
 
-def served(param: Parameter) -> np.ndarray:
-    """The same for a trained weight, on which all contexts must agree."""
-    copies = on_each_context(param)
+def values_of(param: Parameter) -> np.ndarray:
+    """The effective values of `param` in float64. Its copies on all contexts must be equal."""
+    copies = values_on_each_context(param)
     if (copies != copies[0]).any():
         raise NoBound(f"the copies of {param.name} on {param.list_ctx()} differ")
     return copies[0]
 
 
-def placement(net: Block) -> tuple[Any, list[mx.Context]] | None:
-    """The dtype and the contexts of a network's first parameter, if it has any."""
+def _effective_values(param: Parameter, ctx: mx.Context) -> np.ndarray:
+    with mx.autograd.pause():
+        return _checks.real_array(param.name, effective_weight(param, ctx))
+
+
+class Placement(NamedTuple):
+    """The dtype that a network computes in, and its contexts. None means the current context."""
+
+    dtype: Any
+    contexts: list[mx.Context | None]
+
+
+def placement(net: Block, default: Placement) -> Placement:
+    """That of the network's first parameter, or `default` if it has no parameters."""
     params = [param for _, param in blocks.named_parameters(net).values()]
-    return (params[0].dtype, params[0].list_ctx()) if params else None
+    if not params:
+        return default
+    return Placement(params[0].dtype, params[0].list_ctx())

@@ -1,4 +1,4 @@
-"""A proof of how much a network can stretch distances: the product of a bound for each of its layers."""
+"""An upper bound on how much a network can stretch distances."""
 
 from __future__ import annotations
 
@@ -8,23 +8,24 @@ from mxnet.gluon import Block
 
 from .. import _checks
 from ._proof import prove
-from ._weights import placement
+from ._weights import Placement, placement
 
 
 def lipschitz_bound(net: Block, input_shape: Any) -> float:
     """An upper bound on ``||net(x) - net(y)|| / ||x - y||``, in the 2-norm and in inference mode.
 
-    It is the product of a bound for each layer, from the weights that the forward pass uses now. It holds
-    for the function in exact arithmetic. For radii, use `certify`, which also allows for rounding.
+    It is the product of a bound for each layer, from the effective weights as they are now. It holds for
+    the network in exact arithmetic. For certified radii use `certify`, which also allows for rounding.
 
     Parameters
     ----------
     net : Block
-        A layer, or nested `Sequential`s and `Residual`s of layers: dense, convolutional, pooling, activation,
-        flatten, dropout and batch-norm ones, stock or from this package. Any other block may state its own
-        bound in an attribute ``lipschitz_constant``: a number, or a method that takes the input's shape.
+        A layer, or layers nested in `Sequential`, `HybridSequential` and `Residual`. Dense, convolutional,
+        pooling, activation, flatten, dropout and batch-norm layers are known, both Gluon's and ours. Any
+        other block may state its own bound in an attribute ``lipschitz_constant``: a number, or a method
+        that takes the input's shape.
     input_shape : tuple of int
-        With the batch axis. The bound holds for this shape; the layers run once, on one sample of it.
+        It includes the batch axis. The bound holds for inputs of this shape.
 
     Returns
     -------
@@ -33,9 +34,9 @@ def lipschitz_bound(net: Block, input_shape: Any) -> float:
     Raises
     ------
     TypeError
-        Naming a block of an unknown kind, or with a forward pass of its own, or with a forward hook.
+        If a block is of an unknown class, replaces its class's forward pass, or has a forward hook.
     ValueError
-        Naming a block whose weights are not finite, that cannot take its input, or whose graph is stale.
+        If a block has weights that are not finite, cannot take its input, or has changed since it was traced.
 
     Examples
     --------
@@ -46,5 +47,6 @@ def lipschitz_bound(net: Block, input_shape: Any) -> float:
     >>> round(lipschitz_bound(net, (1, 3, 8, 8)), 3)
     0.5
     """
-    dtype, contexts = placement(net) or ("float32", [None])
-    return prove(net, _checks.shape("input_shape", input_shape), dtype, contexts[0]).slope
+    dtype, contexts = placement(net, default=Placement("float32", [None]))
+    proof = prove(net, _checks.shape("input_shape", input_shape), dtype, contexts[0])
+    return proof.bound

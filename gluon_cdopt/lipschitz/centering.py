@@ -16,8 +16,9 @@ from .._gluon.tracing import needs_shapes
 from ..nn._inputs import check_input, floating
 from ..nn._mkldnn import in_plain_layout
 
-# Only MXNet's BatchNorm can tell training from inference inside a graph, and keep a running mean there.
-# With this scale, and its square as epsilon, the variance is lost in rounding and the gain is one.
+# The layer runs MXNet's BatchNorm, the only operator that can keep a running mean inside a graph. That
+# multiplies by gamma / sqrt(variance + epsilon). With SCALE as gamma and its square as epsilon, the variance
+# is lost in rounding, and the factor is one.
 SCALE = 2.0**40
 
 
@@ -33,16 +34,16 @@ def _suits_batch_norm(shape: Shape | None, axis: int) -> bool:
 class BatchCentering(Layer, nn.BatchNorm):
     """Subtracts each channel's mean: the batch's in training, and the running mean in inference.
 
-    It maps any shape to itself, and in inference it keeps all distances. As in `mxnet.gluon.nn.BatchNorm`,
-    the running mean moves in each backward pass. It has that layer's parameters, of which only
-    `running_mean` takes effect.
+    The output has the input's shape, and in inference the layer keeps all distances. As in
+    `mxnet.gluon.nn.BatchNorm`, the running mean moves in each backward pass. The layer has the parameters
+    of `BatchNorm`, but only `running_mean` has an effect.
 
     Parameters
     ----------
     axis : int
-        That of the channels. The mean is over all the others.
+        The axis of the channels. The mean is taken over all the other axes.
     momentum : float
-        The share of the running mean that each batch leaves, from 0 to 1.
+        From 0 to 1. Each batch sets the running mean to ``momentum * old + (1 - momentum) * batch's``.
     in_channels : int
         With 0, it is inferred at the first call.
     **kwargs
@@ -64,8 +65,16 @@ class BatchCentering(Layer, nn.BatchNorm):
             raise TypeError(f"axis must be an integer, got {axis!r}")
         if _checks.number("momentum", momentum, allow_zero=True) > 1:
             raise ValueError(f"momentum must be from 0 to 1, got {momentum!r}")
-        in_channels = _checks.size("in_channels", in_channels, minimum=0)
-        super().__init__(int(axis), float(momentum), SCALE**2, True, False, in_channels=in_channels, **kwargs)
+        super().__init__(
+            axis=int(axis),
+            momentum=float(momentum),
+            epsilon=SCALE**2,
+            center=True,
+            scale=False,
+            in_channels=_checks.size("in_channels", in_channels, minimum=0),
+            **kwargs,
+        )
+        # With scale=False, gamma does not train, but the operator would also take it for one.
         self._kwargs["fix_gamma"] = False
 
     @needs_shapes
@@ -78,7 +87,7 @@ class BatchCentering(Layer, nn.BatchNorm):
             raise ValueError(f"{self.name} has its channels on axis {axis}, but its input has shape {shape}")
 
         # The running mean moves in the backward pass, which a first layer has only if one of its inputs
-        # wants a gradient. So beta takes part, with no effect.
+        # wants a gradient. So beta is trainable, and takes part with no effect.
         scale, shift = legacy(gamma) * SCALE, legacy(beta) * 0
         parameters = [scale, shift, legacy(running_mean), legacy(running_var)]
         if _suits_batch_norm(shape, axis) or not needs_gradient(inputs):

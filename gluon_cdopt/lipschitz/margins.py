@@ -9,40 +9,57 @@ from typing import Any
 import numpy as np
 from mxnet.gluon.loss import SoftmaxCrossEntropyLoss
 from mxnet.ndarray import NDArray
+from mxnet.symbol import Symbol
 
 from .. import _checks
-from .._arrays import Tensor, as_kind, from_numpy, in_current_mode, is_numpy_kind, legacy, stop_gradient
+from .._arrays import (
+    Tensor,
+    as_kind,
+    from_numpy,
+    in_current_mode,
+    is_numpy_kind,
+    legacy,
+    operators,
+    stop_gradient,
+)
 from .._checks import Shape
 from ..nn._inputs import check_input
 
-# The most that the difference of two logits can change, when the logits move by one in the 2-norm.
+# If the logits move by one in the 2-norm, the gap between two of them changes by at most this.
 GAP_PER_DISTANCE = math.sqrt(2)
-# The roundings that a logit is allowed when nothing is known of the network.
+# The rounding errors that each logit is allowed, when nothing is known of the network.
 LOGIT_ROUNDINGS = 32
 
 
-def _check_shapes(logits: Shape, labels: Shape) -> None:
-    if len(logits) < 2 or logits[-1] < 2:
-        raise ValueError(f"logits need the shape (samples, classes), with two classes or more; got {logits}")
-    if labels not in (logits[:-1], (*logits[:-1], 1)):
-        raise ValueError(f"labels must be class indices of shape {logits[:-1]}, got shape {labels}")
+def _check_shapes(logits_shape: Shape, labels_shape: Shape) -> None:
+    if len(logits_shape) < 2 or logits_shape[-1] < 2:
+        raise ValueError(
+            f"logits need the shape (samples, classes), with two classes or more; got {logits_shape}"
+        )
+    samples = logits_shape[:-1]
+    as_column = (*samples, 1)
+    if labels_shape not in (samples, as_column):
+        raise ValueError(f"labels must be class indices of shape {samples}, got shape {labels_shape}")
 
 
-def class_indices(labels: Any, logits: Shape) -> np.ndarray:
-    """`labels` as integers, with one for each row of an array of shape `logits`."""
+def class_indices(labels: Any, logits_shape: Shape) -> np.ndarray:
+    """`labels` as integers, one for each row of the logits. It raises unless each names a class."""
     indices = _checks.real_array("labels", labels)
-    _check_shapes(logits, indices.shape)
-    if (strays := indices[~np.isin(indices, np.arange(logits[-1]))]).size:
-        raise ValueError(f"labels must be whole numbers from 0 to {logits[-1] - 1}, got {strays[0]:g}")
-    return indices.reshape(logits[:-1]).astype(int)
+    _check_shapes(logits_shape, indices.shape)
+    classes = logits_shape[-1]
+    invalid = indices[~np.isin(indices, np.arange(classes))]
+    if invalid.size:
+        raise ValueError(f"labels must be whole numbers from 0 to {classes - 1}, got {invalid[0]:g}")
+    return indices.reshape(logits_shape[:-1]).astype(int)
 
 
 def certified_radius(logits: Any, labels: Any, bound: float) -> Any:
     """``(the label's logit - the largest other) / (sqrt(2) * bound)``, less the rounding of the two logits.
 
-    This is the formula alone, for logits that come without their network. It is a certificate only if they
-    were taken in inference, from finite inputs of the bound's shape, by a network that keeps samples apart
-    and has no values much larger than its logits. `certify` sees to all of that.
+    Use it for logits that come without their network, and otherwise use `certify`. The result is a
+    certificate only under conditions that `certify` checks and this function cannot: the logits were
+    computed in inference, from finite inputs of the shape that the bound was taken for; the samples of a
+    batch do not affect each other; and no value inside the network is much larger than the logits.
 
     Parameters
     ----------
@@ -56,7 +73,8 @@ def certified_radius(logits: Any, labels: Any, bound: float) -> Any:
     Returns
     -------
     array, ``(N,)``
-        Of the kind of `logits`. It is 0 where the prediction is wrong or tied, or a logit has overflowed.
+        A NumPy array for NumPy logits, and otherwise an MXNet array. It is 0 where the prediction is wrong
+        or tied, or a logit has overflowed.
 
     Examples
     --------
@@ -64,32 +82,49 @@ def certified_radius(logits: Any, labels: Any, bound: float) -> Any:
     array([1.414, 0.   ])
     """
     bound = _checks.number("bound", bound)
-    scores, given = _checks.real_array("logits", logits), np.dtype(getattr(logits, "dtype", np.float32))
+    scores = _checks.real_array("logits", logits)
     is_label = class_indices(labels, scores.shape)[..., None] == np.arange(scores.shape[-1])
-    limits = np.finfo(given if given.kind == "f" else np.float32)
-    # Max pooling turns a window of NaN into the lowest finite number.
-    scores[~(np.abs(scores) < math.sqrt(limits.max)).all(axis=-1)] = 0
-    scores += np.where(is_label, -1, 1) * LOGIT_ROUNDINGS * float(limits.eps) * np.abs(scores)
-    gaps = scores[is_label].reshape(scores.shape[:-1]) - np.where(is_label, -np.inf, scores).max(axis=-1)
-    dtype = np.float64 if given == np.float64 else np.float32
-    radii = (np.maximum(gaps, 0) / (GAP_PER_DISTANCE * bound)).astype(dtype)
+    given_dtype = np.dtype(getattr(logits, "dtype", np.float32))
+    limits = np.finfo(given_dtype if given_dtype.kind == "f" else np.float32)
+
+    # A huge logit counts as an overflow, since max pooling turns a window of NaN into the lowest number.
+    is_sound = (np.abs(scores) < math.sqrt(limits.max)).all(axis=-1)
+    scores[~is_sound] = 0
+    errors = LOGIT_ROUNDINGS * float(limits.eps) * np.abs(scores)
+    of_label = (scores - errors)[is_label].reshape(scores.shape[:-1])
+    of_runner_up = np.where(is_label, -np.inf, scores + errors).max(axis=-1)
+    radii = np.maximum(of_label - of_runner_up, 0) / (GAP_PER_DISTANCE * bound)
+
+    radii = radii.astype(np.float64 if given_dtype == np.float64 else np.float32)
+    if isinstance(logits, np.ndarray):
+        return radii
     if isinstance(logits, NDArray):
         return as_kind(from_numpy(radii, ctx=legacy(logits).context), is_numpy_kind(logits))
-    return radii if isinstance(logits, np.ndarray) else in_current_mode(from_numpy(radii))
+    return in_current_mode(from_numpy(radii))
+
+
+def _is_label(scores: Tensor, indices: Tensor) -> Tensor:
+    """With the shape of `scores`: 1 at each sample's label, and 0 elsewhere."""
+    F = operators(scores)
+    # The operator one_hot needs the number of classes, which a symbol does not know.
+    classes = F.cast(F.contrib.arange_like(stop_gradient(scores), axis=-1), dtype="float32")
+    matches = F.broadcast_equal(indices.reshape((-1, 1)), classes.reshape((1, -1)))
+    return F.reshape_like(matches, F.cast(scores, dtype="float32"))
 
 
 class MarginLoss(SoftmaxCrossEntropyLoss):
     """The cross-entropy of ``(logits - sqrt(2) * margin * onehot(label)) / temperature``.
 
-    It maps logits ``(N, classes)`` and class indices ``(N,)`` to losses ``(N,)``, and takes
-    `sample_weight` as Gluon's losses do. A label that is no class has a loss of NaN or infinity.
+    It takes logits ``(N, classes)`` and class indices ``(N,)``, and returns losses ``(N,)``. It takes
+    `sample_weight` as Gluon's losses do. A label that names no class gets a loss of NaN or infinity.
 
     Parameters
     ----------
     margin : float
-        The radius to train for, in a network whose bound is one.
+        The radius to train for, in a network whose Lipschitz bound is one.
     temperature : float
-        Such a network cannot scale its logits up, so this does. Lower favours accuracy, higher radius.
+        Such a network cannot scale its logits up, so the loss divides them by this number. A lower
+        temperature favours accuracy, and a higher one favours large radii.
     weight, batch_axis, **kwargs
         Those of `mxnet.gluon.loss.Loss`.
 
@@ -115,23 +150,25 @@ class MarginLoss(SoftmaxCrossEntropyLoss):
     def hybrid_forward(
         self, F: ModuleType, logits: Tensor, label: Tensor, sample_weight: Tensor | None = None
     ) -> Tensor:
-        if not hasattr(label, "as_nd_ndarray"):
+        if not isinstance(label, (NDArray, Symbol)):
             raise TypeError(f"{self.name} takes its labels as an MXNet array, got {type(label).__name__}")
-        logits_shape, label_shape = check_input(self, logits), check_input(self, label)
-        if logits_shape is not None and label_shape is not None:
-            _check_shapes(logits_shape, label_shape)
-        scores, indices = legacy(logits), F.cast(legacy(label), dtype="float32")
-        classes = F.cast(F.contrib.arange_like(stop_gradient(scores), axis=-1), dtype="float32")
-        is_label = F.broadcast_equal(indices.reshape((-1, 1)), classes.reshape((1, -1)))
-        is_label = F.reshape_like(is_label, F.cast(scores, dtype="float32"))
-        handicapped = scores - GAP_PER_DISTANCE * self._margin
-        shifted = F.where(is_label, handicapped, scores)
-        # A graph cannot raise, and Gluon would clip a stray label to a class. This weighs it by 1 / 0.
+        logits_shape, labels_shape = check_input(self, logits), check_input(self, label)
+        if logits_shape is not None and labels_shape is not None:
+            _check_shapes(logits_shape, labels_shape)
+
+        scores = legacy(logits)
+        indices = F.cast(legacy(label), dtype="float32")
+        is_label = _is_label(scores, indices)
+        lowered = F.where(is_label, scores - GAP_PER_DISTANCE * self._margin, scores)
+
+        # Gluon would clip an invalid label to a class, and a graph cannot raise. So each loss is divided by
+        # the number of classes that its label matches: one, or for an invalid label zero.
         ones = F.ones_like(scores)
-        weights = 1 / F.sum(F.where(is_label, ones, F.zeros_like(ones)), axis=-1, keepdims=True)
+        matches = F.sum(F.where(is_label, ones, F.zeros_like(ones)), axis=-1, keepdims=True)
+        weights = 1 / matches
         if sample_weight is not None:
             weights = F.broadcast_mul(weights, legacy(sample_weight))
-        return super().hybrid_forward(F, *in_current_mode([shifted / self._temperature, indices, weights]))
+        return super().hybrid_forward(F, *in_current_mode([lowered / self._temperature, indices, weights]))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(margin={self._margin:g}, temperature={self._temperature:g})"

@@ -18,11 +18,13 @@ from ..nn._inputs import check_input, floating
 from .conv import OrthogonalConv
 
 
-def _scaled(x: Tensor, factor: Tensor, channels: int) -> Tensor:
+def _scaled(x: Tensor, factor: Tensor, channels: int | None) -> Tensor:
+    """`x` times the one number in `factor`. Give `channels` only if `x` is a batch of images."""
     F = operators(x)
-    if not channels:
+    if channels is None:
         return F.broadcast_mul(x, factor)
-    # This keeps MKLDNN's layout, and is many times as fast as a broadcast, above all backward.
+    # A depthwise convolution keeps MKLDNN's layout. It is many times as fast as a broadcast, above all in
+    # the backward pass.
     weight = F.tile(factor, (channels,)).reshape((channels, 1, 1, 1))
     return F.Convolution(x, weight, kernel=(1, 1), num_filter=channels, num_group=channels, no_bias=True)
 
@@ -30,7 +32,7 @@ def _scaled(x: Tensor, factor: Tensor, channels: int) -> Tensor:
 class Residual(Layer):
     """``(1 - a) * x + a * body(x)``, with a learned `a` between 0 and 1, which starts at a half.
 
-    Its bound is ``1 - a + a * (the body's)``, so around a body whose bound is one, it is one.
+    If the body's Lipschitz bound is `L`, this block's is ``1 - a + a * L``. So it keeps a bound of one.
 
     Parameters
     ----------
@@ -59,34 +61,33 @@ class Residual(Layer):
         if not isinstance(body, HybridBlock):
             raise TypeError(f"body must be a HybridBlock, such as a HybridSequential; got {body!r}")
         self.body = body
-        self.gate = self.params.get(
-            "gate", shape=(1,), dtype=_checks.float_dtype("dtype", dtype), init="zeros"
-        )
+        dtype = _checks.float_dtype("dtype", dtype)
+        self.gate = self.params.get("gate", shape=(1,), dtype=dtype, init="zeros")
 
     def hybrid_forward(self, F: ModuleType, x: Tensor, gate: Tensor) -> Tensor:
-        return as_kind(self._mix(x, self.body(x), legacy(gate)), is_numpy_kind(x))
+        y = self._mix(x, self.body(x), legacy(gate))
+        return as_kind(y, is_numpy_kind(x))
 
     @needs_shapes
-    def _mix(self, x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
-        F, dtype, shapes = (
-            operators(x),
-            self.gate.dtype,
-            [check_input(self, z, self.gate.dtype) for z in (x, y)],
-        )
-        if None not in shapes and shapes[0] != shapes[1]:
-            raise ValueError(
-                f"the body of {self.name} must keep the shape {shapes[0]}, but gives {shapes[1]}"
-            )
-        channels = self._fixed_channels(x)
-        # Unlike 1 - a, the sigmoid of -gate keeps its digits where it is small.
-        skipped = _scaled(floating(x, dtype), F.sigmoid(-gate), channels)
-        return F.elemwise_add(skipped, _scaled(floating(y, dtype), F.sigmoid(gate), channels))
+    def _mix(self, x: Tensor, body_output: Tensor, gate: Tensor) -> Tensor:
+        F, dtype = operators(x), self.gate.dtype
+        shape = check_input(self, x, dtype)
+        body_shape = check_input(self, body_output, dtype)
+        if shape is not None and body_shape is not None and shape != body_shape:
+            raise ValueError(f"the body of {self.name} must keep the shape {shape}, but gives {body_shape}")
 
-    def _fixed_channels(self, x: Tensor) -> int:
-        """The channels of float32 images in a graph, if a convolution fixes them for every batch; or 0."""
+        channels = self._fixed_channels(x)
+        # The sigmoid of -gate is 1 - a, and unlike that difference it keeps its digits where it is small.
+        skip_part = _scaled(floating(x, dtype), F.sigmoid(-gate), channels)
+        body_part = _scaled(floating(body_output, dtype), F.sigmoid(gate), channels)
+        return F.elemwise_add(skip_part, body_part)
+
+    def _fixed_channels(self, x: Tensor) -> int | None:
+        """The channels of float32 images in a graph, if a convolution in the body keeps them fixed."""
         shape, dtype = describe(x)
         if not isinstance(x, Symbol) or shape is None or len(shape) != 4 or dtype != np.float32:
-            return 0
-        inner = [block for _, block in blocks.walk(self.body)]
-        convolutions = [block for block in inner if isinstance(block, (blocks.Convolution, OrthogonalConv))]
-        return shape[1] if convolutions else 0
+            return None
+        for _, block in blocks.walk(self.body):
+            if isinstance(block, (blocks.Convolution, OrthogonalConv)):
+                return shape[1]
+        return None

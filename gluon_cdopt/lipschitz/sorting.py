@@ -13,6 +13,7 @@ from mxnet.symbol import Symbol
 
 from .. import _checks
 from .._arrays import Constant, Tensor, as_kind, is_numpy_kind, legacy, operators
+from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import describe, needs_shapes
 from .._kernels import CHANNELS_PER_BLOCK, MAX_CHANNELS_TO_CONVOLVE, MIN_ENTRIES_TO_CONVOLVE
@@ -21,59 +22,77 @@ from ..nn._mkldnn import safe_to_reshape
 
 
 def in_runs(x: Tensor, axis: int, length: int) -> Tensor:
-    """`x` with shape ``(*leading, runs, length, rest)``. It fails unless `length` divides the axis."""
-    leading = (0,) * axis
-    return x.reshape((*leading, 0, 1, -1)).reshape((*leading, -1, length, 0))
+    """`x` with shape ``(*axes before, runs, length, entries after)``. `length` must divide the axis."""
+    # In a reshape, 0 keeps the length at its place, and -1 takes the entries that remain.
+    before = (0,) * axis
+    return x.reshape((*before, 0, 1, -1)).reshape((*before, -1, length, 0))
 
 
-def _sorted(x: Tensor, size: int, axis: int) -> Tensor:
+def _sort_runs(x: Tensor, length: int, axis: int) -> Tensor:
     F, values = operators(x), x
-    if axis < 0:  # A symbol does not know how many axes it has.
-        values, axis = F.reshape(x, (-1, *(0,) * -axis), reverse=True), 1
-    runs = in_runs(values, axis, size)
-    if size != 2:
-        return F.reshape_like(F.sort(runs, axis=axis + 1), x)
-    # Not split, which exports to invalid ONNX; nor concat, whose backward pass fails on MKLDNN's layout.
-    first, second = (F.slice_axis(runs, axis=axis + 1, begin=i, end=i + 1) for i in (0, 1))
-    # At a tie, each operator hands its gradient to its first argument.
-    return F.reshape_like(F.stack(F.minimum(first, second), F.maximum(second, first), axis=axis + 1), x)
+    if axis < 0:
+        # A symbol does not know how many axes it has. Merging those before `axis` makes it axis 1.
+        kept = (0,) * -axis
+        values = F.reshape(x, (-1, *kept), reverse=True)
+        axis = 1
+    runs = in_runs(values, axis, length)
+    if length == 2:
+        return F.reshape_like(_sort_pairs(runs, axis + 1), x)
+    return F.reshape_like(F.sort(runs, axis=axis + 1), x)
 
 
-def _channels_in_mkldnn(x: Tensor) -> int:
-    """If `x` is a large output of a convolution in a graph, its channels, which that graph fixes; or 0."""
+def _sort_pairs(pairs: Tensor, axis: int) -> Tensor:
+    F = operators(pairs)
+    # It slices and stacks, since split exports to invalid ONNX, and the backward pass of concat fails on
+    # MKLDNN's layout.
+    first = F.slice_axis(pairs, axis=axis, begin=0, end=1)
+    second = F.slice_axis(pairs, axis=axis, begin=1, end=2)
+    # At a tie, each operator passes its gradient to its first argument, so each entry still gets one.
+    return F.stack(F.minimum(first, second), F.maximum(second, first), axis=axis)
+
+
+def _convolving_pays(x: Tensor) -> bool:
+    """Whether `x` is a large output of a convolution in a graph, which MKLDNN keeps in blocks of channels."""
     shape, dtype = describe(x)
-    if not isinstance(x, Symbol) or shape is None or len(shape) != 4 or x.attr("num_filter") != str(shape[1]):
-        return 0
-    is_mkldnn = dtype == np.float32 and mx.current_context().device_type != "gpu"
-    fits_layout = shape[1] % CHANNELS_PER_BLOCK == 0 and shape[1] <= MAX_CHANNELS_TO_CONVOLVE
-    return shape[1] if is_mkldnn and fits_layout and math.prod(shape) >= MIN_ENTRIES_TO_CONVOLVE else 0
+    if not isinstance(x, Symbol) or shape is None or len(shape) != 4:
+        return False
+    channels = shape[1]
+    # Only a convolution fixes the number of channels for every later call of the graph.
+    is_convolved = x.attr("num_filter") == str(channels)
+    runs_in_mkldnn = dtype == np.float32 and mx.current_context().device_type != "gpu"
+    suits_the_blocks = channels % CHANNELS_PER_BLOCK == 0 and channels <= MAX_CHANNELS_TO_CONVOLVE
+    is_large = math.prod(shape) >= MIN_ENTRIES_TO_CONVOLVE
+    return is_convolved and runs_in_mkldnn and suits_the_blocks and is_large
 
 
-def _pairs_by_convolution(x: Symbol, channels: int) -> Symbol:
-    """Move each pair's excess, ``relu(first - second)``, from the first to the second.
+def _sort_pairs_by_convolution(x: Symbol, channels: int) -> Symbol:
+    """Sort pairs of channels by moving the excess, ``relu(first - second)``, from the first to the second.
 
     Every operator here keeps MKLDNN's layout, which halves the passes over memory.
     """
 
-    def convolved(y: Symbol, matrix: np.ndarray) -> Symbol:
+    def times(y: Symbol, matrix: np.ndarray) -> Symbol:
         weight = Constant(matrix[:, :, None, None], "pairs").like(x)
         return mx.sym.Convolution(y, weight, kernel=(1, 1), num_filter=len(matrix), no_bias=True)
 
-    differences = np.kron(np.eye(channels // 2), [1, -1])
-    return x + convolved(mx.sym.Activation(convolved(x, differences), "relu"), -differences.T)
+    first_minus_second = np.kron(np.eye(channels // 2), [1, -1])
+    excess = mx.sym.Activation(times(x, first_minus_second), "relu")
+    return x + times(excess, -first_minus_second.T)
 
 
 class GroupSort(Layer):
     """Sorts each run of `group_size` channels, smallest first (Anil, Lucas and Grosse, 2019).
 
-    It maps any shape to itself. Its Jacobian is a permutation, at ties too. In a hybridized network, a
-    large output of a convolution is sorted by arithmetic, which is faster, and exact only to rounding.
+    The output has the input's shape. The Jacobian is a permutation, also at ties, so the layer keeps the
+    norm of a gradient. In a hybridized network, a large output of a convolution is sorted by sums and
+    differences, which is faster, but exact only to rounding.
 
     Parameters
     ----------
     group_size : int
-        It must divide the length of `axis`. Pairs are much the fastest, and export to ONNX.
+        It must divide the length of `axis`. Pairs are much faster than longer runs.
     axis : int
+        The axis of the channels.
     **kwargs
         Those of `mxnet.gluon.HybridBlock`.
 
@@ -92,16 +111,23 @@ class GroupSort(Layer):
 
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
-        shape, size, axis = check_input(self, x), self._group_size, self._axis
-        if shape is not None and (not -len(shape) <= axis < len(shape) or shape[axis] % size):
-            raise ValueError(
-                f"{self.name} needs an axis {axis} whose length is a multiple of group_size={size}, "
-                f"but its input has shape {shape}"
-            )
+        self._check_shape(check_input(self, x))
         inputs = legacy(x)
-        if (size, axis) == (2, 1) and (channels := _channels_in_mkldnn(inputs)):
-            return as_kind(_pairs_by_convolution(inputs, channels), is_numpy_kind(x))
-        return as_kind(_sorted(safe_to_reshape(inputs), size, axis), is_numpy_kind(x))
+        if self._group_size == 2 and self._axis == 1 and _convolving_pays(inputs):
+            y = _sort_pairs_by_convolution(inputs, channels=int(inputs.attr("num_filter")))
+        else:
+            y = _sort_runs(safe_to_reshape(inputs), self._group_size, self._axis)
+        return as_kind(y, is_numpy_kind(x))
+
+    def _check_shape(self, shape: Shape | None) -> None:
+        if shape is None:
+            return
+        has_axis = -len(shape) <= self._axis < len(shape)
+        if not has_axis or shape[self._axis] % self._group_size:
+            raise ValueError(
+                f"{self.name} needs an axis {self._axis} whose length is a multiple of "
+                f"group_size={self._group_size}, but its input has shape {shape}"
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(group_size={self._group_size}, axis={self._axis})"
