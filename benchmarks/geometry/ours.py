@@ -37,6 +37,13 @@ def matrix_network(side: int, units: int, with_reeig: bool, seed: int) -> task.L
     return _learner(net, task.SPEAKER_RATE)
 
 
+def flat_classifier(width: int, classes: int, rate: float, seed: int) -> task.Learner:
+    """A stock dense layer. Its time shows what any step costs in Gluon."""
+    net = nn.Dense(classes, in_units=width)
+    net.initialize()
+    return _learner(net, rate)
+
+
 def ball_classifier(width: int, classes: int, rate: float, seed: int) -> task.Learner:
     net = geometry.PoincareLogits(classes, width)
     net.initialize()

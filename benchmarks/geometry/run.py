@@ -115,14 +115,15 @@ def timed_jobs() -> Iterator[tuple[str, tuple[int, int, int], dict[str, harness.
 
     for (layers, with_reeig), size in itertools.product(LAYERS.items(), task.MATRIX_SIZES):
         yield layers, size, entries("matrices", MATRIX_NETWORKS, size=size, with_reeig=with_reeig)
+    names = {**BALL_CLASSIFIERS, "Gluon's Dense": "ours.flat_classifier"}
     for size in task.BALL_SIZES:
-        yield "PoincareLogits", size, entries("ball", BALL_CLASSIFIERS, size=size)
+        yield "PoincareLogits", size, entries("ball", names, size=size)
 
 
 def report_times(folder: Path) -> None:
     rows, speed_ups = [], {}
     for layers, size, entries in timed_jobs():
-        measured = harness.compare(entries, threads=1, time_limit=120, seconds_per_round=0.25)
+        measured = harness.compare(entries, threads=1, time_limit=120, seconds_per_round=0.1, rounds=12)
         for library, own in measured.items():
             figures = {"milliseconds": f"{own.milliseconds:.3f}", "spread": f"{own.spread:.3f}"}
             rows.append({"layers": layers, "size": " x ".join(map(str, size)), "library": library, **figures})

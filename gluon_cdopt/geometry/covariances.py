@@ -135,8 +135,9 @@ class BiMap(WeightedLayer):
         for _ in range(2):  # The first pass gives W X', and the second W X W'.
             stack = self._times_weight(F, stack, weight).transpose((0, 2, 1))
         # The leading axes of `x` come back. One more is lent to it, because it may have none.
+        template = F.BlockGrad(x.slice_axis(axis=-1, begin=0, end=1)).expand_dims(0)
         leading_axes = {"lhs_begin": 0, "lhs_end": 1, "rhs_begin": 0, "rhs_end": -2}
-        return F.reshape_like(stack, x.expand_dims(0), **leading_axes).squeeze(axis=0)
+        return F.reshape_like(stack, template, **leading_axes).squeeze(axis=0)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.in_units or None} -> {self.units})"

@@ -83,11 +83,17 @@ class _Hyperplanes(WeightedLayer):
         conformal_factor = 2 * (1 - self.curvature * x.square().sum(axis=-1, keepdims=True)).rsqrt().square()
         weight_norms = _norms(weight, keepdims=False)
         offsets = 2 * root * bias
+
+        def outer(for_each_point: Tensor, for_each_hyperplane: Tensor) -> Tensor:
+            # On a CPU, the gradient of a broadcast takes several times as long as that of this product.
+            return F.dot(for_each_point, for_each_hyperplane.reshape((1, -1)))
+
         # On the hyperboloid, the sinh of the distance is an inner product of the point with a unit normal.
-        products = self._times_weight(F, F.broadcast_mul(x, conformal_factor), weight)
-        space_term = F.broadcast_mul(products, root * F.cosh(offsets) / weight_norms)
-        height_term = F.broadcast_mul(conformal_factor - 1, F.sinh(offsets))
-        return F.broadcast_mul(F.arcsinh(space_term - height_term), weight_norms * (2 / root))
+        products = self._times_weight(F, x, weight)
+        space_term = products * outer(conformal_factor, root * F.cosh(offsets) / weight_norms)
+        height_term = outer(conformal_factor - 1, F.sinh(offsets))
+        ones = F.ones_like(F.BlockGrad(conformal_factor))
+        return F.arcsinh(space_term - height_term) * outer(ones, weight_norms * (2 / root))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.in_units or None} -> {self.units}, curvature={self.curvature:g})"

@@ -113,7 +113,8 @@ def test_a_point_that_is_not_inside_gives_no_number(cls, formula, hybrid, dtype)
     x = np.array([[0.3, 0.1], [0.5, 0], [0.5001, 0], [3, 4], [np.nan, 0], [np.inf, 0]])
     result = numpy(differentiated(built(cls, weight, bias, dtype, curvature=4), [x], hybrid, dtype)[0])
     assert_close(result[0], formula(x[0], weight, bias, 4))
-    assert np.isnan(result[1:]).all()
+    assert not np.isfinite(result[1]).any()  # The rim itself is infinitely far away.
+    assert np.isnan(result[2:]).all()
 
 
 def test_a_weight_can_be_constrained_like_any_other(hybrid):
