@@ -28,4 +28,7 @@ def matrices(name: str, size: tuple[int, int, int], with_reeig: bool) -> Workloa
 
 def ball(name: str, size: tuple[int, int, int]) -> Workload:
     _, width, classes = size
-    return _stepping(name, task.random_points(*size), width, classes, task.SUBTREE_RATES[0])
+    workload = _stepping(name, task.random_points(*size), width, classes, task.SUBTREE_RATES[0])
+    for _ in range(10):  # geoopt's operations are compiled during their first few calls.
+        workload.step()
+    return workload
