@@ -15,6 +15,7 @@ from mxnet.gluon import Block
 
 from .._files import write_files
 from ._graph import Graph
+from ._shapes import Prober
 from ._size import parameter_bytes, require_fits
 from ._tracing import FrozenNetwork
 
@@ -69,7 +70,8 @@ def export_onnx(net: Block, path: str | os.PathLike[str], *inputs: Any) -> None:
     network = FrozenNetwork(net, inputs)
     with mx.autograd.pause():
         symbol, weights = network.trace()
-        graph = Graph(symbol, weights, network.example)
+        probes = Prober(symbol, weights, network.example, network.runs_at).probes()
+        graph = Graph(symbol, weights, network.example, probes)
         model = to_onnx(graph, network.block).SerializeToString()
         check_model(model, graph, network)
     write_files({path: model})

@@ -14,8 +14,9 @@ from ._graph import Batch, Graph, Node
 _READ_ONLY_SHAPES = {"zeros_like", "ones_like", "_npi_full_like", "_contrib_arange_like", "shape_array"}
 
 
-def other_batches(graph: Graph, example: Batch) -> Iterator[tuple[str, Batch]]:
-    """Batches besides the example, each with words that describe it in an error."""
+def batches(graph: Graph, example: Batch) -> Iterator[tuple[str, Batch]]:
+    """Each batch, after words that describe it in an error."""
+    yield "the example", example
     random = np.random.RandomState(0)
     for number, probe in enumerate(graph.probes):
         if not probe.is_run:

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.symbol import Symbol
 
 from .._arrays import from_numpy
-from ._shapes import Prober
+from ._shapes import Probe
 
 # An array for each input, by name.
 Batch = dict[str, np.ndarray]
@@ -96,11 +96,13 @@ class Graph:
         The shapes of the inputs for which `Value.axes` gives the lengths.
     """
 
-    def __init__(self, symbol: Symbol, weights: dict[str, np.ndarray], example: Batch) -> None:
+    def __init__(
+        self, symbol: Symbol, weights: dict[str, np.ndarray], example: Batch, probes: list[Probe]
+    ) -> None:
         self.symbol = symbol
         self.weights = weights
+        self.probes = probes
         internals = symbol.get_internals()
-        self.probes = Prober(internals, _shapes_of(weights), _shapes_of(example)).probes()
         self.inputs = [
             Value(
                 name, tuple(zip(*(probe.inputs[name] for probe in self.probes))), x.dtype, frozenset([name])
@@ -157,7 +159,3 @@ def evaluate(symbol: Symbol, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
     if not isinstance(outputs, list):
         outputs = [outputs]
     return [output.asnumpy() for output in outputs]
-
-
-def _shapes_of(arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in arrays.items()}

@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import mxnet as mx
+import numpy as np
 from mxnet.symbol import Symbol
 
 from .._checks import Shape
@@ -30,20 +31,36 @@ class Probe(NamedTuple):
 
     inputs: dict[str, Shape]
     values: list[Shape]
-    # Whether the finished file is also run at these shapes.
+    # Whether the network has run at these shapes. The finished file is then checked at them.
     is_run: bool = False
 
 
 class Prober:
-    """Probes `internals`, a symbol that has every value of a graph as an output."""
+    """Finds the probes of one graph.
 
-    def __init__(self, internals: Symbol, weights: dict[str, Shape], example: dict[str, Shape]) -> None:
-        self._internals = internals
-        self._arguments = internals.list_arguments()
-        self._pairs_of_equal_size = _pairs_of_equal_size(internals)
-        self._weights = weights
-        self._example = example
-        values = self._infer(example)
+    Parameters
+    ----------
+    symbol : Symbol
+    weights, example : dict
+        The graph's weights and the example's inputs, by name.
+    runs : callable
+        Whether the network runs on inputs of given shapes. Some operators check a shape only as they run.
+    """
+
+    def __init__(
+        self,
+        symbol: Symbol,
+        weights: dict[str, np.ndarray],
+        example: dict[str, np.ndarray],
+        runs: Callable[[dict[str, Shape]], bool],
+    ) -> None:
+        self._runs = runs
+        self._internals = symbol.get_internals()  # Its outputs are all the values in the graph.
+        self._arguments = self._internals.list_arguments()
+        self._pairs_of_equal_size = _pairs_of_equal_size(self._internals)
+        self._weights = {name: array.shape for name, array in weights.items()}
+        self._example = {name: array.shape for name, array in example.items()}
+        values = self._infer(self._example)
         if values is None or None in values:
             raise ValueError("cannot export a network whose shapes depend on the values of its inputs")
         self._example_values = values
@@ -92,20 +109,25 @@ class Prober:
         # Divisors and multiples serve a network that cuts the axis into blocks.
         divisors = [n for n in range(1, length) if length % n == 0]
         shorter = sorted({*range(1, 9), *divisors, length - 1} & set(range(1, length)))
-        longer = self._first_accepted(axes, [length + 1, length + 2, 2 * length, 3 * length])
-        # A length of 1 fits almost anywhere, by broadcasting, so it does not show that the axis is free.
-        nearest_shorter = self._first_accepted(axes, [n for n in reversed(shorter) if n > 1])
-        if longer is None and nearest_shorter is None:
+        nearest = self._first_that_runs(axes, [length + 1, length + 2, 2 * length, 3 * length])
+        if nearest is None:
+            # A length of 1 fits almost anywhere, by broadcasting, so it does not show that the axis is free.
+            nearest = self._first_that_runs(axes, [n for n in reversed(shorter) if n > 1])
+        if nearest is None:
             return []
-        shortest = self._first_accepted(axes, shorter)
+        shortest = self._first_that_runs(axes, shorter)
         # Only a long probe shows that x[:, :512] is not always as long as x.
-        longest = self._first_accepted(axes, [length * factor for factor in (4096, 512, 64, 8, 4, 2)])
-        run = [shortest, longer or nearest_shorter]
-        only_inferred = [nearest_shorter, longest]
-        probes = [probe._replace(is_run=True) for probe in run if probe is not None]
-        return probes + [probe for probe in only_inferred if probe is not None and probe not in run]
+        longest = next(self._inferred(axes, [length * factor for factor in (4096, 512, 64, 8, 4, 2)]), None)
+        return [probe for probe in (shortest, nearest, longest) if probe is not None]
 
-    def _first_accepted(self, axes: list[Axis], lengths: list[int]) -> Probe | None:
+    def _first_that_runs(self, axes: list[Axis], lengths: list[int]) -> Probe | None:
+        for probe in self._inferred(axes, lengths):
+            if self._runs(probe.inputs):
+                return probe._replace(is_run=True)
+        return None
+
+    def _inferred(self, axes: list[Axis], lengths: list[int]) -> Iterator[Probe]:
+        """A probe for each of `lengths` for which the graph's shapes fit together."""
         for length in lengths:
             inputs = {
                 name: tuple(length if (name, axis) in axes else old for axis, old in enumerate(shape))
@@ -115,8 +137,7 @@ class Prober:
             if values is None or not all(map(_is_like, values, self._example_values)):
                 continue
             if all(math.prod(values[a]) == math.prod(values[b]) for a, b in self._pairs_of_equal_size):
-                return Probe(inputs, values)
-        return None
+                yield Probe(inputs, values)
 
     def _infer(self, inputs: dict[str, Shape]) -> list[Shape] | None:
         """The shape of every value, or None if the graph refuses these inputs."""

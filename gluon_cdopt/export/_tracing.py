@@ -14,6 +14,7 @@ from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
 from .._arrays import from_numpy, in_current_mode
+from .._checks import Shape
 from ..network import freeze
 from ._graph import Batch, numbered
 
@@ -45,6 +46,16 @@ class FrozenNetwork:
     def run(self, batch: Batch) -> list[np.ndarray]:
         outputs = self._call(self._as_mxnet(batch))
         return [output.asnumpy() for output in _flattened(outputs)]
+
+    def runs_at(self, shapes: dict[str, Shape]) -> bool:
+        """Whether the network takes inputs of these shapes."""
+        # Ones are safe as tokens, as lengths and as divisors.
+        batch = {name: np.ones(shape, self.example[name].dtype) for name, shape in shapes.items()}
+        try:
+            self.run(batch)
+        except (AssertionError, IndexError, ValueError, mx.MXNetError):
+            return False
+        return True
 
     def trace(self) -> tuple[Symbol, dict[str, np.ndarray]]:
         """The network as one symbol, and the values of that symbol's weights by name."""

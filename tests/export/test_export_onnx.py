@@ -1,10 +1,11 @@
 """Each file is run in ONNX Runtime at sizes that `export_onnx` has not seen."""
 
+import stat
 import sys
 
 import gluon_cdopt as gc
 from gluon_cdopt import lipschitz
-from gluon_cdopt.export import _operators
+from gluon_cdopt.export import _operators, _size
 from gluon_cdopt.manifolds import Sphere, Stiefel
 from tests.export.support import assert_exports
 from tests.nn.cases import CASES, Parent, over
@@ -149,7 +150,7 @@ def in_float64(layer):
         (lambda: nn.HybridLambda(lambda F, x: x + F.random.uniform_like(x)), ValueError, "_random_uniform"),
         (lambda: nn.HybridLambda(lambda F, x: x + 1 if F is mx.nd else x + 2), ValueError, "differs by 1 "),
         (lambda: nn.HybridLambda(eigenvalues), ValueError, "HybridLambda at '1'.*no eigendecomposition"),
-        (lambda: nn.HybridLambda(lambda F, x: F.log(-1 - x * x)), ValueError, "holds NaN"),
+        (lambda: nn.HybridLambda(lambda F, x: F.log(-1 - x * x)), ValueError, "computes NaN"),
         (lambda: nn.Dense(2), ValueError, "run one batch"),
         (lambda: in_float64(nn.Conv1D(2, 2, in_channels=3)), ValueError, "only in float32"),
         (Imperative, TypeError, "can be hybridized"),
@@ -172,6 +173,27 @@ def test_a_file_that_is_right_only_for_the_example_is_refused(path, monkeypatch)
     monkeypatch.setitem(_operators.CONVERTERS, "Dropout", first_rows)
     with pytest.raises(ValueError, match=r"inputs of shape \(3, 3\), output 0 has shape \(2, 3\)"):
         gc.export_onnx(nn.Dropout(0.5), path, normal(2, 3))
+
+
+def test_a_replaced_file_keeps_its_mode(path):
+    path.write_text("old")
+    path.chmod(0o600)
+    gc.export_onnx(gc.CenteredLayer(), path, normal(2, 3))
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    onnx.checker.check_model(str(path))
+
+
+def test_a_network_past_2_gb_is_refused_before_its_weights_are_read(path):
+    table = nn.Embedding(2**20, 768)  # It is not initialized, so reading it would raise another error.
+    with pytest.raises(ValueError, match="takes 3.00 GB, and an ONNX file holds at most 2 GB"):
+        gc.export_onnx(table, path, array([1]))
+
+
+def test_constants_that_the_network_computes_count_toward_the_limit(path, monkeypatch):
+    monkeypatch.setattr(_size, "MAX_BYTES", 10_000)
+    net = nn.HybridLambda(lambda F, x: F.dot(x, F.eye(64)))
+    with pytest.raises(ValueError, match="at most 2 GB"):
+        gc.export_onnx(net, path, normal(2, 64))
 
 
 def test_without_the_extra_the_error_says_what_to_install(path, monkeypatch):

@@ -57,6 +57,8 @@ LEGACY = [
     "ids.astype('int64') * 3 - 1, ids.astype('int32') % 3",
     "ids.astype('int32') / 2, F.relu(ids.astype('int32'))",
     "ids.astype('int32').clip(0, 2), ids.astype('int32').sum(1)",
+    "ids.astype('int32') >= 1.5, ids.astype('int32') * 0.5",
+    "ids.astype('int32') == 1.5, ids.astype('int32') ** 2",
     "F.where(x > 0, x, y), F.where(lengths > 1, x, y)",
     "F.where(x > 0, x, F.ones_like(x) * -1e18).softmax(axis=1)",
     "x.reshape((0, -1)), x.reshape((-3, 0)), x.reshape((-1, 0), reverse=True), x.reshape((0, 0, -4, 2, -1))",

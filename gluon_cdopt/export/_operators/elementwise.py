@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, Formula] = {
     "reciprocal": _onnx("Reciprocal"),
     "relu": functions.relu,
     "rsqrt": lambda builder, x: 1 / builder.add("Sqrt", x),
-    "sigmoid": _onnx("Sigmoid"),
+    "sigmoid": functions.sigmoid,
     "sign": _onnx("Sign"),
     "sin": _onnx("Sin"),
     "sinh": functions.sinh,

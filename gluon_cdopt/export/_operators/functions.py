@@ -1,4 +1,4 @@
-"""Functions of one number that ONNX lacks, or that ONNX Runtime has only in float32."""
+"""Functions of one number that ONNX lacks, or that ONNX Runtime has only in float32 or too roughly."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def expm1(builder: Builder, x: Tensor) -> Tensor:
     power = builder.add("Exp", x)
     near_zero = builder.where(power.equals(1), x, (power - 1) * (x / builder.add("Log", power)))
     return builder.where(builder.add("Abs", x) < 1, near_zero, power - 1)
+
+
+def sigmoid(builder: Builder, x: Tensor) -> Tensor:
+    """ONNX Runtime's own Sigmoid is twice too large at -17 and zero at -20, which a logarithm would show."""
+    return 1 / (1 + builder.add("Exp", -x))
 
 
 def sinh(builder: Builder, x: Tensor) -> Tensor:

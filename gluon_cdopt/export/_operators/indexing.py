@@ -23,7 +23,18 @@ def _slice(builder: Builder, node: Node, x: Tensor) -> Tensor:
         begins.append(first if begin is None else begin)
         ends.append(last if end is None else end)
         steps.append(step)
-    return builder.add("Slice", x, begins, ends, list(range(len(steps))), steps)
+    part = builder.add("Slice", x, begins, ends, list(range(len(steps))), steps)
+    return _require_not_empty(builder, node, part)
+
+
+def _require_not_empty(builder: Builder, node: Node, part: Tensor) -> Tensor:
+    """`part`, which was cut from the input of `node`. Few of MXNet's operators take an empty array."""
+    cuts_a_free_axis = any(
+        varies(old) and old != new for old, new in zip(node.inputs[0].axes, node.outputs[0].axes)
+    )
+    if not cuts_a_free_axis:
+        return part
+    return builder.require(part, builder.add("Shape", part) > 0, f"the slice that {node.name} takes is empty")
 
 
 def _bounds(node: Node, name: str) -> list[int | None]:
@@ -35,16 +46,13 @@ def _slice_axis(builder: Builder, node: Node, x: Tensor) -> Tensor:
     axis = node.axis()
     begin = node.option("begin", 0)
     end = node.option("end")
-    if varies(node.inputs[0].axes[axis]):
-        # ONNX would shorten a slice that does not fit, where this operator raises.
-        shortest = max(abs(begin), abs(end or 0))
-        if begin >= 0 and (end is None or end < 0):
-            shortest = begin + abs(end or 0) + 1
-        if shortest > 1:
-            x = builder.require(
-                x, builder.length(x, axis) >= shortest, f"{node.name} needs a length of {shortest}"
-            )
-    return builder.add("Slice", x, [begin], [FAR if end is None else end], [axis])
+    # ONNX would shorten a slice that does not fit, where this operator raises.
+    shortest = max(abs(begin), abs(end or 0))
+    if shortest > 1 and varies(node.inputs[0].axes[axis]):
+        fits = builder.length(x, axis) >= shortest
+        x = builder.require(x, fits, f"{node.name} needs a length of {shortest}")
+    part = builder.add("Slice", x, [begin], [FAR if end is None else end], [axis])
+    return _require_not_empty(builder, node, part)
 
 
 @converts("slice_like")

@@ -107,7 +107,8 @@ def _pool_windows(builder: Builder, node: Node, x: Tensor, kind: str) -> Tensor:
         return means * math.prod(kernel)
     # MXNet never counts the overhang, so divide by the share of each window that it does count.
     counted = padded(builder.full_like(x, 1, x.dtype), pads, pads, int(counts_padding))
-    return means / window_means(padded(counted, [0] * len(pads), overhangs, 0))
+    shares = window_means(padded(counted, [0] * len(pads), overhangs, 0))
+    return builder.where(shares > 0, means / shares, 0)  # The last window may hold nothing that counts.
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")

@@ -210,6 +210,11 @@ def _split(builder: Builder, node: Node, x: Tensor) -> list[Tensor]:
     if node.op == "SliceChannel" or node.option("sections"):
         # Without sizes, ONNX Runtime takes two splits of one array for the same, whatever their counts.
         count = len(node.outputs)
+        if varies(node.inputs[0].axes[axis]):
+            divides = builder.add("Mod", builder.length(x, axis), count).equals(0)
+            x = builder.require(
+                x, divides, f"{node.name} needs a length that splits into {count} equal parts"
+            )
         sizes = builder.add("Expand", builder.length(x, axis) / count, [count])
         parts = builder.add_many("Split", [x, sizes], count, axis=axis)
     else:
