@@ -3,7 +3,7 @@
 import os
 
 import gluon_cdopt as gc
-from gluon_cdopt import geometry, lipschitz, maps
+from gluon_cdopt import _kernels, geometry, lipschitz, maps
 from gluon_cdopt._gluon.blocks import named_parameters, walk
 from tests.real_networks.float64 import EAGER, GRAPH, STATIC_GRAPH, assert_matches_float64
 from tests.real_networks.random_networks import SETS, Dice, random_network
@@ -28,8 +28,11 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_float32_outputs_and_gradients_match_float64(seed):
+def test_float32_outputs_and_gradients_match_float64(seed, monkeypatch):
     dice, net, x = draw(seed)
+    if dice.chance(0.5):
+        # The cost models choose some ways to compute a layer only at larger sizes than these.
+        monkeypatch.setattr(_kernels, "cheapest", lambda costs: dice.pick(sorted(costs)))
     if dice.chance(0.2):
         for param in net.collect_params().values():
             if param.grad_req == "write":
