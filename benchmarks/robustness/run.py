@@ -66,7 +66,8 @@ def summary(rows: list[Row]) -> str:
         by_seed = [sum(int(row["passed"]) for row in own if row["seed"] == seed) for seed in seeds]
         with_muon = f"{sum(muon)} of {len(muon)}" if muon else "-"
         lines.append([method, len(own), *totals, " / ".join(map(str, by_seed)), with_muon])
-    return markdown(["method", "runs", "finite", "feasible", "passed", "by seed", "passed with Muon"], lines)
+    headings = ["method", "runs", "finite", "feasible", "passed", "passed, by seed", "passed with Muon"]
+    return markdown(headings, lines)
 
 
 def losses(rows: list[Row]) -> str:
@@ -79,7 +80,8 @@ def losses(rows: list[Row]) -> str:
             own = [row for row in rows if (row["method"], row["task"], row["optimizer"], row["rate"]) == key]
             scores = ", ".join(f"{float(row['score']):.3f}" for row in own)
             lines.append([task, *column, counts[OURS], scores, ", ".join(winners)])
-    return markdown(["task", "optimizer", "rate", "our passes", "our scores", "their passes"], lines)
+    results = ["seeds that we pass", "our three scores", "seeds that others pass"]
+    return markdown(["task", "optimizer", "rate", *results], lines)
 
 
 def _label_columns(ax: Axes) -> None:
@@ -144,8 +146,8 @@ def ranking(rows: list[Row]) -> str:
         ]
         for method in METHODS
     ]
-    counted = ["feasible", "within a point of the task's best", "within a point of the setting's best"]
-    return markdown(["method", *(f"best, {task} (Muon's)" for task in tasks), *counted], lines)
+    counted = ["feasible", "near the network's best", "near the setting's best"]
+    return markdown(["method", *(f"best score, {task} (Muon's)" for task in tasks), *counted], lines)
 
 
 def accuracy_map(rows: list[Row]) -> Figure:
