@@ -30,16 +30,16 @@ class View:
     def read(self, may_have_readers: bool = True) -> np.ndarray:
         """Wait for the values. They are valid until the next operator that uses the array.
 
-        This also takes the array out of any layout of MKLDNN's. Pass ``may_have_readers=False`` if no
+        This also takes the array out of any memory format of MKLDNN's. Pass ``may_have_readers=False`` if no
         operator has been asked to read it since it was written, which spares a wait.
         """
         if not self.is_on_host:
             self._source = self.array.copyto(mx.cpu())
         source = self._source
-        if may_have_readers:  # A queued reader must not see a write, and may itself ask for MKLDNN's layout.
+        if may_have_readers:  # A queued reader must not see a write, and may itself ask for MKLDNN's format.
             check_call(_LIB.MXNDArrayWaitToWrite(source.handle))
         source.wait_to_read()
-        check_call(_LIB.MXNDArrayGetData(source.handle, ctypes.byref(self._address)))  # Undoes that layout.
+        check_call(_LIB.MXNDArrayGetData(source.handle, ctypes.byref(self._address)))  # Undoes that format.
         if self._values is None or self._values[0] != self._address.value:
             data = (self._address.value or 1, False)  # An empty array has no address.
             interface = {"data": data, "shape": source.shape, "typestr": np.dtype(source.dtype).str}

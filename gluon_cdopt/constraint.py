@@ -52,7 +52,7 @@ def _snapshot(value: Any) -> Any:
 class Constraint:
     """What the constraint keywords say of one weight. After `fit`, its methods take whole weights.
 
-    With `gates` above one, the weight is that many blocks stacked along its first axis, and each lies
+    With `gates` above one, the weight is that many matrices stacked along its first axis, and each lies
     on the manifold by itself. `manifold` is the one that the user asked for. The work is done by
     `working_manifold`: the same one, or the same set written for the transposed matrix, where that
     spares `layout` from transposing.

@@ -352,7 +352,7 @@ def _projected_weight(path: str, param: ManifoldParameter, tolerance: float) -> 
             raise refusal(f"{error}. Go back to an earlier checkpoint") from None
         move = relative_distance(constraint.A(raw), projected)
         raw_move = relative_distance(projected, raw)
-    if param.is_restored and param.upkeep.refusal is not None and raw_move > upkeep.MAX_RAW_MOVE:
+    if param.is_kept_feasible and param.upkeep.refusal is not None and raw_move > upkeep.MAX_RAW_MOVE:
         move = max(move, raw_move)  # On a linear set, A is the projection, and hides how far the weight is.
     if not move <= tolerance:
         raise refusal(
@@ -397,8 +397,10 @@ def freeze(net: Block, tolerance: float = 1e-2) -> Block:
     """An independent copy of a network with projected weights, merged maps and no constraint operators.
 
     Its checkpoint loads into the same architecture built from stock layers, and its export runs
-    without this package. `net` can go on training. Each block of the copy that has a method ``on_freeze()`` then
-    gets that called, to compute once whatever depends on its weights alone. A second call must do no harm.
+    without this package. `net` can go on training.
+
+    If a block of the copy has a method ``on_freeze()``, `freeze` calls it, so that the block can compute once
+    whatever depends on its weights alone. A second call must do no harm.
 
     Parameters
     ----------

@@ -130,12 +130,21 @@ def formulas(manifold_class, B=None, e_vec=None, min_eigenvalue=1e-6, rank=None,
     }[manifold_class.__name__]
 
 
+TALL = {
+    "ComplexStiefel",
+    "GeneralizedStiefel",
+    "Grassmann",
+    "Hyperbolic",
+    "SpecialOrthogonal",
+    "Stiefel",
+    "StiefelRange",
+    "SymplecticStiefel",
+}
+
+
 def variable_of_rows(manifold_class, matrix):
     """The default layout's variable, and whether it is the transpose of `matrix`."""
-    needs_tall = manifold_class.__name__.endswith(
-        ("Stiefel", "Range", "Grassmann", "Orthogonal", "Hyperbolic")
-    )
-    turned = needs_tall and matrix.shape[1] >= matrix.shape[0]
+    turned = manifold_class.__name__ in TALL and matrix.shape[1] >= matrix.shape[0]
     return (matrix.T if turned else matrix), turned
 
 

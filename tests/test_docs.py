@@ -31,7 +31,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_manual_mentions_every_public_name():
-    manual = " ".join(page.read_text() for page in PAGES)
+    manual = " ".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
     modules = gluon_cdopt, gluon_cdopt.manifolds, gluon_cdopt.transfers, gluon_cdopt.plot
     modules += gluon_cdopt.lipschitz, gluon_cdopt.maps, gluon_cdopt.geometry, gluon_cdopt.authoring
     assert [

@@ -14,7 +14,7 @@ from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
 from ..nn._inputs import check_input, floating
-from ..nn._mkldnn import in_plain_layout
+from ..nn._mkldnn import in_plain_format
 
 # The layer runs MXNet's BatchNorm, the only operator that can keep a running mean inside a graph. That
 # multiplies by gamma / sqrt(variance + epsilon). With SCALE as gamma and its square as epsilon, the variance
@@ -26,7 +26,7 @@ def _suits_batch_norm(shape: Shape | None, axis: int) -> bool:
     """Whether MXNet's BatchNorm can take an input of `shape` as it is: rows, or images with channels first.
 
     It reshapes any other input, and its backward pass then fails if a convolution has left the input, or
-    the output's gradient, in MKLDNN's layout.
+    the output's gradient, in MKLDNN's format.
     """
     return shape is not None and (len(shape) == 2 or (len(shape) == 4 and axis == 1))
 
@@ -93,8 +93,8 @@ class BatchCentering(Layer, nn.BatchNorm):
         if _suits_batch_norm(shape, axis) or not needs_gradient(inputs):
             y = F.BatchNorm(inputs, *parameters, name="fwd", **self._kwargs)
         else:
-            y = F.BatchNorm(in_plain_layout(inputs), *parameters, name="fwd", **self._kwargs)
-            y = in_plain_layout(y)
+            y = F.BatchNorm(in_plain_format(inputs), *parameters, name="fwd", **self._kwargs)
+            y = in_plain_format(y)
         return as_kind(y, is_numpy_kind(x))
 
     def __repr__(self) -> str:

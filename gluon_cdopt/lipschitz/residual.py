@@ -23,7 +23,7 @@ def _scaled(x: Tensor, factor: Tensor, channels: int | None) -> Tensor:
     F = operators(x)
     if channels is None:
         return F.broadcast_mul(x, factor)
-    # A depthwise convolution keeps MKLDNN's layout. It is many times as fast as a broadcast, above all in
+    # A depthwise convolution keeps MKLDNN's format. It is many times as fast as a broadcast, above all in
     # the backward pass.
     weight = F.tile(factor, (channels,)).reshape((channels, 1, 1, 1))
     return F.Convolution(x, weight, kernel=(1, 1), num_filter=channels, num_group=channels, no_bias=True)

@@ -44,7 +44,7 @@ def _sort_runs(x: Tensor, length: int, axis: int) -> Tensor:
 def _sort_pairs(pairs: Tensor, axis: int) -> Tensor:
     F = operators(pairs)
     # It slices and stacks, since split exports to invalid ONNX, and the backward pass of concat fails on
-    # MKLDNN's layout.
+    # MKLDNN's format.
     first = F.slice_axis(pairs, axis=axis, begin=0, end=1)
     second = F.slice_axis(pairs, axis=axis, begin=1, end=2)
     # At a tie, each operator passes its gradient to its first argument, so each entry still gets one.
@@ -68,7 +68,7 @@ def _convolving_pays(x: Tensor) -> bool:
 def _sort_pairs_by_convolution(x: Symbol, channels: int) -> Symbol:
     """Sort pairs of channels by moving the excess, ``relu(first - second)``, from the first to the second.
 
-    Every operator here keeps MKLDNN's layout, which halves the passes over memory.
+    Every operator here keeps MKLDNN's format, which halves the passes over memory.
     """
 
     def times(y: Symbol, matrix: np.ndarray) -> Symbol:

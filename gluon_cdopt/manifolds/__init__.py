@@ -1,7 +1,7 @@
 """The manifolds, and the tools for writing another."""
 
 from .._arrays import Constant, operators
-from .base import Manifold, in_numpy
+from .base import DegeneratePoint, Manifold, in_numpy
 from .check import check_manifold
 from .complex_stiefel import ComplexStiefel
 from .doubly_stochastic import DoublyStochastic
@@ -21,6 +21,7 @@ from .weighted import GeneralizedStiefel, Hyperbolic
 __all__ = [
     "ComplexStiefel",
     "Constant",
+    "DegeneratePoint",
     "DoublyStochastic",
     "Euclidean",
     "FixedRank",

@@ -37,7 +37,20 @@ Fold = Callable[[Tensor], Tensor]
 class DegeneratePoint(Exception):
     """Raised by `closed_form_projection` for a point that has no projection, such as zero on a sphere.
 
-    `where` is a boolean mask of the blocks at fault, if they are known.
+    `Manifold.project` turns it into an `InfeasibleWeightError`.
+
+    Parameters
+    ----------
+    cause : str
+        What is wrong with the point, for that error's message.
+    where : boolean array, optional
+        Which of the variable's rows or matrices are at fault.
+
+    Examples
+    --------
+    >>> raise DegeneratePoint("a row is constant")
+    Traceback (most recent call last):
+    gluon_cdopt.manifolds.base.DegeneratePoint: a row is constant
     """
 
     def __init__(self, cause: str, where: np.ndarray | None = None) -> None:
@@ -227,7 +240,8 @@ class Manifold:
     def closed_form_projection(self, values: np.ndarray) -> np.ndarray | None:
         """The projection of a finite float64 point (shape `var_shape`), in NumPy.
 
-        The default returns None, and `project` then searches for a feasible point numerically.
+        Raise `DegeneratePoint` if the point has none. The default returns None, and `project` then searches
+        for a feasible point numerically.
         """
         return None
 

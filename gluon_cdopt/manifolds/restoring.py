@@ -19,7 +19,9 @@ class RoundingError(InfeasibleWeightError):
 
 
 def project_if_needed(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray:
-    """`values` itself if it is within `tolerance`, as `Manifold.restore` judges; otherwise its projection.
+    """`values` itself if it is within `tolerance`, and otherwise a point that is.
+
+    Near the manifold, that point comes from the cheap `Manifold.restore`. Farther off, it is the projection.
 
     Raises
     ------
@@ -35,7 +37,7 @@ def project_if_needed(manifold: Manifold, values: NDArray, tolerance: float) -> 
 
 def _try_restore(manifold: Manifold, values: NDArray, tolerance: float) -> NDArray | None:
     """The result of the cheap `Manifold.restore`, or None if that fails or moves the point far."""
-    start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's layout.
+    start = values.asnumpy()  # MXNet cannot copy a view of an array in MKLDNN's format.
     point = mx.nd.empty(values.shape, values.context, values.dtype)
     with editing(point) as X:
         X[...] = start

@@ -26,7 +26,11 @@ INFERABLE_SIZES = ("in_units", "in_channels", "input_size")
 
 
 class ConstrainedLayer(Layer):
-    """A layer that takes the constraint keywords, for its parameters that end in `_constrained_suffix`."""
+    """A layer that takes the constraint keywords.
+
+    A subclass registers its parameters, and then calls `_constrain`. That constrains each parameter whose
+    name ends in `_constrained_suffix`. `docs/architecture.md` has a whole example.
+    """
 
     _constrained_suffix = "weight"
 
@@ -38,6 +42,11 @@ class ConstrainedLayer(Layer):
     _shown_in_repr = _weights
 
     def _constrain(self, keywords: ConstraintKeywords) -> None:
+        if not self._weights:
+            raise TypeError(
+                f"{type(self).__name__} has no parameter whose name ends in {self._constrained_suffix!r}. "
+                "Register one before calling _constrain, or set _constrained_suffix"
+            )
         plans = []
         for param in self._weights:
             if is_constrained(param):
@@ -86,14 +95,20 @@ class ConstrainedLayer(Layer):
         return weights.penalty(dict.fromkeys(self._weights, 1.0), ctx, self._weights[0])
 
     def feasibility(self) -> float:
-        """``||C(W)||_F`` of the raw weight, or of all of them together."""
+        """``||C(W)||_F`` of the raw weight as its next use would leave it, or of all of them together.
+
+        For a weight that you have just written, ``C(weight.data())`` gives the residual of what is stored.
+        """
         return math.hypot(*(param.constraint.violation(param.preview()) for param in self._weights))
 
     def _describe(self) -> str:
+        """The layer's `repr` without its manifold, such as ``Dense(8 -> 4)``."""
         return super().__repr__()
 
     def __repr__(self) -> str:
-        return f"{self._describe()[:-1]}, manifold={self._weights[0].declared.name})"
+        opening = self._describe().removesuffix(")").rstrip()
+        separator = "" if opening.endswith("(") else ", "
+        return f"{opening}{separator}manifold={self._weights[0].declared.name})"
 
 
 def _require_agreement(shared: ManifoldParameter, asked: Constraint, keywords: ConstraintKeywords) -> None:

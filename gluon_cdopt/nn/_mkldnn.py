@@ -1,7 +1,7 @@
-"""Keeping MKLDNN's layouts away from the operators that cannot take them.
+"""Keeping MKLDNN's memory formats away from the operators that cannot take them.
 
 From 8 or 16 channels on, a float32 convolution on a CPU stores its output in blocks of channels, and
-likewise the gradient of its input. Most operators convert such an array back to the plain layout.
+likewise the gradient of its input. Most operators convert such an array back to the plain format.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from .._arrays import Tensor, operators
 from .._gluon.tracing import describe
 
 
-def in_plain_layout(x: Tensor) -> Tensor:
-    """A copy of `x` in the plain layout. The gradient that it passes back is in the plain layout too."""
-    # Multiplying by one would not do: a graph runs that in place, which keeps the layout.
+def in_plain_format(x: Tensor) -> Tensor:
+    """A copy of `x` in the plain format. The gradient that it passes back is in the plain format too."""
+    # Multiplying by one would not do: a graph runs that in place, which keeps the format.
     return operators(x).slice_axis(x, axis=0, begin=0, end=None)
 
 
@@ -28,5 +28,5 @@ def safe_to_reshape(x: Tensor) -> Tensor:
         return x
     shape, dtype = describe(x)
     if shape is not None and len(shape) == 5 and dtype == np.float32:
-        return in_plain_layout(x)
+        return in_plain_format(x)
     return x

@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from .._arrays import legacy
 from .._gluon.blocks import has_sparse_gradient
-from .._gluon.parameter import is_restored, raw_array
+from .._gluon.parameter import is_kept_feasible, raw_array
 from .._host import View
 from ..constraint import Constraint
 from ..manifolds import Manifold
@@ -188,7 +188,7 @@ class Grouping:
 
 def _traits_of(param: Parameter) -> tuple[Any, ...]:
     """All that decides which group a parameter is in, but for its shape, which cannot change."""
-    constraint = param.constraint if is_restored(param) else None
+    constraint = param.constraint if is_kept_feasible(param) else None
     return param, param.dtype, param.lr_mult, param.wd_mult, has_sparse_gradient(param), constraint
 
 
@@ -208,22 +208,22 @@ def _form_groups(params: list[Parameter]) -> list[Group]:
         stack.append(param)
     stacks = [stack for stack in candidates if len(stack) >= MIN_WEIGHTS_IN_STACK]
     singles = [[param] for stack in candidates if len(stack) < MIN_WEIGHTS_IN_STACK for param in stack]
-    return [ConstrainedGroup(each) if is_restored(each[0]) else Group(each) for each in stacks + singles]
+    return [ConstrainedGroup(each) if is_kept_feasible(each[0]) else Group(each) for each in stacks + singles]
 
 
 def _can_stack(param: Parameter) -> bool:
     if has_sparse_gradient(param) or not param.shape or math.prod(param.shape) > MAX_ENTRIES_TO_STACK:
         return False
-    return not is_restored(param) or param.constraint.can_stack
+    return not is_kept_feasible(param) or param.constraint.can_stack
 
 
 def _kind(param: Parameter) -> Any:
     """What the members of a stack have in common, as far as that can be hashed."""
-    manifold = (param.constraint.name, param.constraint.layout) if is_restored(param) else None
+    manifold = (param.constraint.name, param.constraint.layout) if is_kept_feasible(param) else None
     return tuple(param.shape), param.dtype, param.lr_mult, param.wd_mult, manifold
 
 
 def _can_join(param: Parameter, stack: list[Parameter]) -> bool:
     if (len(stack) + 1) * math.prod(param.shape) > MAX_ENTRIES_IN_STACK:
         return False
-    return not is_restored(param) or param.constraint.matches(stack[0].constraint)
+    return not is_kept_feasible(param) or param.constraint.matches(stack[0].constraint)

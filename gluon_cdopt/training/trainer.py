@@ -12,7 +12,7 @@ from .. import _checks
 from .._arrays import legacy
 from .._gluon import turns
 from .._gluon.attaching import use_dense_gradient
-from .._gluon.parameter import is_restored, upkeep
+from .._gluon.parameter import is_kept_feasible, upkeep
 from .._gluon.parameter.constraining import Constraining
 from . import converting, gradients, screening, state_files, statistics
 from .group import Group, Grouping
@@ -118,7 +118,7 @@ class ManifoldTrainer(Trainer):
     def _update(self, ignore_stale_grad: bool = False) -> None:
         self._ensure_set_up()
         params = self._with_new_gradients(ignore_stale_grad)
-        restored = [param for param in params if is_restored(param)]
+        restored = [param for param in params if is_kept_feasible(param)]
         for param in restored:
             upkeep.use(param)
         try:

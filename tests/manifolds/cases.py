@@ -55,6 +55,11 @@ CASES = [
     (m.ComplexStiefel, (2, 4, 4), {}),
 ]
 
+# Zero has a projection onto these, and onto every set with inequalities. The other sets refuse it.
+PROJECTS_ZERO = {m.Euclidean, m.Symmetric, m.SkewSymmetric, m.Lorentz}
+# The projection onto these is not the nearest point in the Euclidean norm.
+NOT_NEAREST = {m.GeneralizedStiefel, m.Hyperbolic, m.SymplecticStiefel, m.StiefelRange, m.Lorentz}
+
 
 def over(cases):
     ids = [f"{cls.__name__}{'x'.join(map(str, shape))}" for cls, shape, _ in cases]
@@ -69,7 +74,7 @@ class OrthonormalByC(m.Manifold):
         return F.dot(X, X, transpose_a=True) - m.Constant(np.eye(self.var_shape[1])).like(X)
 
 
-class Ball(m.Manifold):
+class ScaledSphere(m.Manifold):
     """The sphere of a given radius, with its A."""
 
     def __init__(self, var_shape, radius=2.0):

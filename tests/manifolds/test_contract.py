@@ -3,20 +3,13 @@
 import pickle
 
 from gluon_cdopt import InfeasibleWeightError, check_manifold, manifolds
-from tests.manifolds.cases import CASES, over
+from tests.manifolds.cases import CASES, NOT_NEAREST, PROJECTS_ZERO, over
 from tests.oracles import formulas
 from tests.support import TOLERANCE, array, assert_close, assert_current_kind, assert_gradient, numpy
 
 import mxnet as mx
 import numpy as np
 import pytest
-
-SINGULAR_AT_ZERO = [
-    case
-    for case in CASES
-    if not (case[0].has_inequalities or case[0].__name__.endswith(("Euclidean", "Symmetric", "Lorentz")))
-]
-NEAREST = ("Sphere", "Oblique", "Stiefel", "SpecialOrthogonal", "ComplexStiefel")
 
 
 def nearby_point(manifold, distance=0.05):
@@ -38,7 +31,7 @@ class Applying(mx.gluon.HybridBlock):
 def test_every_exported_manifold_has_a_case():
     exported = [getattr(manifolds, name) for name in manifolds.__all__]
     classes = {item for item in exported if isinstance(item, type) and issubclass(item, manifolds.Manifold)}
-    assert classes - {manifolds.Manifold} == {cls for cls, _, _ in CASES}
+    assert classes - {manifolds.Manifold} == {cls for cls, _, _ in CASES}, "see tests/manifolds/cases.py"
 
 
 @over(CASES)
@@ -89,7 +82,7 @@ def test_projection_of_a_nearby_point_stays_near(cls, shape, args):
     assert np.linalg.norm(manifold.project(X) - X) <= 5e-3 * np.sqrt(X.size)
 
 
-@over([case for case in CASES if case[0].has_inequalities or case[0].__name__ in NEAREST])
+@over([case for case in CASES if case[0] not in NOT_NEAREST])
 def test_no_neighbour_of_the_projection_is_nearer(cls, shape, args):
     manifold, X = cls(shape, **args), np.random.standard_normal(shape)
     nearest = manifold.project(X)
@@ -117,7 +110,7 @@ def test_refuses_nan_and_a_wrong_shape(cls, shape, args):
         manifold.A(np.ones((*shape, 2)))
 
 
-@over(SINGULAR_AT_ZERO)
+@over([case for case in CASES if not case[0].has_inequalities and case[0] not in PROJECTS_ZERO])
 def test_refuses_to_project_zero(cls, shape, args):
     with pytest.raises(InfeasibleWeightError, match="zero|rank-deficient") as caught:
         cls(shape, **args).project(np.zeros(shape))

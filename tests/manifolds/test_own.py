@@ -2,7 +2,7 @@
 
 from gluon_cdopt import ManifoldDense, ManifoldTrainer, check_manifold, feasibility_report, freeze
 from gluon_cdopt.manifolds import Manifold, Stiefel
-from tests.manifolds.cases import Ball, OrthonormalByC
+from tests.manifolds.cases import OrthonormalByC, ScaledSphere
 from tests.support import TOLERANCE, array, assert_close, normal, numpy, ready, sequential
 
 import mxnet as mx
@@ -26,7 +26,9 @@ def fit(net, steps=15):
 
 
 def test_with_c_and_a_it_trains_and_freezes(mode, hybrid):
-    net = ready(sequential(ManifoldDense(3, manifold_class=Ball, manifold_args={"radius": 3})), hybrid)
+    net = ready(
+        sequential(ManifoldDense(3, manifold_class=ScaledSphere, manifold_args={"radius": 3})), hybrid
+    )
     first, last = fit(net)
     assert last < first
     assert np.linalg.norm(numpy(freeze(net)[0].weight)) == pytest.approx(3, abs=1e-5)
@@ -78,7 +80,7 @@ def test_a_manifold_needs_c():
         Manifold((2, 2))
 
 
-@pytest.mark.parametrize("manifold", [Ball((4, 3)), OrthonormalByC((4, 2))], ids=repr)
+@pytest.mark.parametrize("manifold", [ScaledSphere((4, 3)), OrthonormalByC((4, 2))], ids=repr)
 def test_check_manifold_passes_a_sound_one(manifold):
     assert max(check_manifold(manifold).values()) <= 1e-6
 

@@ -16,12 +16,14 @@ from mxnet.gluon import nn, rnn
 
 
 class Case(NamedTuple):
+    """The layer ``cls(**arguments)``, and how to compute its output without it."""
+
     cls: type
     arguments: dict
     input_shapes: list
     # From the manifold and a raw weight to A(W); None for a layer without a weight.
     effective: Callable = None
-    # From float64 inputs and parameters to the output; a twin has its stock layer instead.
+    # From float64 inputs, in order, and parameters, by name, to the output. A twin has `stock` instead.
     formula: Callable = None
     stock: type = None
     # From standard normal values to inputs that the layer can take.

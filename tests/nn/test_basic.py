@@ -2,7 +2,10 @@
 
 import pickle
 
+import gluon_cdopt as gc
 from gluon_cdopt import CenteredLayer, HalfFourier, MyDense, TensorReduction
+from gluon_cdopt.constraint import ConstraintKeywords
+from gluon_cdopt.nn._base import ConstrainedLayer
 from tests.nn.cases import half_fourier
 from tests.support import array, assert_close, normal, numpy, ready, sequential
 
@@ -90,3 +93,19 @@ def test_bad_arguments():
         CenteredLayer(0.5)
     with pytest.raises(ValueError, match="at least 2"):
         HalfFourier(1)
+
+
+class WithOneParameter(ConstrainedLayer):
+    def __init__(self, name):
+        super().__init__()
+        setattr(self, name, self.params.get(name, shape=(2, 3)))
+        self._constrain(ConstraintKeywords(gc.manifolds.Stiefel))
+
+
+def test_a_new_layer_with_nothing_to_constrain_is_refused():
+    with pytest.raises(TypeError, match="WithOneParameter has no parameter whose name ends in 'weight'"):
+        WithOneParameter("basis")
+
+
+def test_a_new_layer_prints_its_manifold():
+    assert repr(WithOneParameter("weight")) == "WithOneParameter(manifold=Stiefel)"

@@ -102,7 +102,7 @@ def test_every_exported_layer_has_a_case():
     modules = gluon_cdopt, gluon_cdopt.geometry
     exported = [getattr(module, name) for module in modules for name in module.__all__]
     layers = {item for item in exported if isinstance(item, type) and issubclass(item, mx.gluon.HybridBlock)}
-    assert layers == {case.cls for case in EVERY_LAYER}
+    assert layers == {case.cls for case in EVERY_LAYER}, "see tests/nn/cases.py"
 
 
 @over(EVERY_LAYER)

@@ -12,7 +12,7 @@ from gluon_cdopt.manifolds import (
     Symmetric,
     SymplecticStiefel,
 )
-from tests.manifolds.cases import CASES, Ball, OrthonormalByC, over
+from tests.manifolds.cases import CASES, OrthonormalByC, ScaledSphere, over
 from tests.oracles import formulas
 from tests.support import ROOT, array, assert_close
 
@@ -80,7 +80,7 @@ def test_symplectic_eigenvalues():
     assert result.fun == pytest.approx(5.002, abs=5e-4)
 
 
-@over([*CASES, (Ball, (3, 2), {}), (OrthonormalByC, (4, 2), {})])
+@over([*CASES, (ScaledSphere, (3, 2), {}), (OrthonormalByC, (4, 2), {})])
 def test_the_distance_to_a_feasible_point_goes_to_zero(cls, shape, args):
     manifold = cls(shape, **args)
     target = manifold.Init_point(dtype="float64").asnumpy()

@@ -27,8 +27,7 @@ def draw(seed):
     return dice, *random_network(dice)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_float32_outputs_and_gradients_match_float64(seed, monkeypatch):
+def check_against_float64(seed, monkeypatch):
     dice, net, x = draw(seed)
     if dice.chance(0.5):
         # The cost models choose some ways to compute a layer only at larger sizes than these.
@@ -45,19 +44,34 @@ def test_float32_outputs_and_gradients_match_float64(seed, monkeypatch):
     assert_matches_float64(net, x, dice.shuffled([EAGER, graph]), train_modes)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_float32_outputs_and_gradients_match_float64(seed, monkeypatch):
+    check_against_float64(seed, monkeypatch)
+
+
 def exported_blocks(module):
     members = [getattr(module, name) for name in module.__all__]
     return {cls for cls in members if isinstance(cls, type) and issubclass(cls, HybridBlock)}
 
 
-def test_the_seeds_draw_every_layer_set_and_map():
+def classes_in(net):
+    blocks = [block for _, block in walk(net)]
+    blocks += [block for block, _ in named_parameters(net).values()]  # The maps hold parameters.
+    sets = [row.manifold for row in gc.feasibility_report(net).values()]
+    return set(map(type, blocks + sets))
+
+
+def test_every_layer_set_and_map_is_in_a_network_that_is_checked(monkeypatch):
     missing = set(SETS).union(*map(exported_blocks, [gc, geometry, lipschitz, maps]))
     missing -= {lipschitz.MarginLoss, gc.manifolds.Euclidean}
-    for seed in SEEDS:
+    # A new class shifts all the draws. If the usual seeds then miss a rare one, a later seed stands in.
+    for seed in range(1000):
         _, net, _ = draw(seed)
-        missing -= {type(block) for _, block in walk(net)}
-        missing -= {type(block) for block, _ in named_parameters(net).values()}  # The maps hold parameters.
-        missing -= {type(row.manifold) for row in gc.feasibility_report(net).values()}
+        found = missing & classes_in(net)
+        if found and seed not in SEEDS:
+            check_against_float64(seed, monkeypatch)
+            monkeypatch.undo()
+        missing -= found
         if not missing:
             break
-    assert not missing
+    assert not missing, "add it to tests/real_networks/random_networks.py"

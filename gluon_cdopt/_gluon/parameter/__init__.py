@@ -14,8 +14,8 @@ from .base import (
     forget_variable,
     has_shape,
     is_constrained,
+    is_kept_feasible,
     is_plain,
-    is_restored,
     raw_array,
     require_data,
 )
@@ -30,7 +30,7 @@ __all__ = [
     "has_shape",
     "is_constrained",
     "is_plain",
-    "is_restored",
+    "is_kept_feasible",
     "raw_array",
     "require_adoptable",
     "require_data",

@@ -55,7 +55,7 @@ class Base(Parameter):
         return self._constraint.is_free and not self.maps
 
     @property
-    def is_restored(self) -> bool:
+    def is_kept_feasible(self) -> bool:
         """Whether it is constrained, with ``restore=True``."""
         return self._constraint.restore and not self._constraint.is_free
 
@@ -136,8 +136,8 @@ def is_plain(param: Parameter) -> bool:
     return not isinstance(param, Base) or param.is_plain
 
 
-def is_restored(param: Parameter) -> bool:
-    return isinstance(param, Base) and param.is_restored
+def is_kept_feasible(param: Parameter) -> bool:
+    return isinstance(param, Base) and param.is_kept_feasible
 
 
 def require_data(param: Parameter) -> None:

@@ -95,7 +95,7 @@ class Constraining(Writing):
     def _set_trainer(self, trainer: Trainer) -> None:
         super()._set_trainer(trainer)
         self.upkeep.checked_counts = None  # This trainer may have a tighter tolerance.
-        if self.is_restored and trainer is not None:
+        if self.is_kept_feasible and trainer is not None:
             Constraining.convert_trainer(trainer)
 
 

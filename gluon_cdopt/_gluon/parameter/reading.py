@@ -48,8 +48,11 @@ class Reading(Base):
         return self._for_block(self.raw_var(), call)
 
     def _is_recorded_use(self) -> bool:
-        """With ``restore=False`` and no map, only a forward pass applies `A`, as in CDOpt."""
-        return (self.is_restored or bool(self.maps)) and mx.autograd.is_recording()
+        """Whether a read outside a forward pass is a use, and so gives the effective weight.
+
+        It is under ``record()``, except for a weight with ``restore=False`` and no map, as in CDOpt.
+        """
+        return (self.is_kept_feasible or bool(self.maps)) and mx.autograd.is_recording()
 
     def _read_in_pass(self, raw: NDArray, call: Call) -> Any:
         if self.is_plain:
@@ -64,7 +67,7 @@ class Reading(Base):
 
     def use_in_pass(self, call: Call) -> None:
         """Project the weight if it needs that, and keep other threads' steps off it until the pass ends."""
-        if self.is_restored:
+        if self.is_kept_feasible:
             call.hold.add(self)
             upkeep.use(self)
 
@@ -162,7 +165,10 @@ class Reading(Base):
         return weight
 
     def guarded(self, raw: Tensor) -> Tensor:
-        """`raw`; or a copy, as inference can leave a grouped kernel in a layout that `reshape` fails on."""
+        """A copy of a grouped kernel, and any other weight as it is.
+
+        Inference can leave a grouped kernel in a memory format of MKLDNN's, on which `reshape` fails.
+        """
         return raw * 1 if self.is_grouped_kernel else raw
 
     def traced(self, function: Callable[[Symbol], Symbol], raw: Symbol, sketch: Callable[..., Any]) -> Symbol:

@@ -30,7 +30,7 @@ class Saving(Writing):
         with turns.holding(self):
             upkeep.use(self)
             values = self._mean_of_copies()
-        if self.is_restored and len(self._data) > 1:
+        if self.is_kept_feasible and len(self._data) > 1:
             values = upkeep.project_if_needed(self, values)
         # A plain parameter may hold infinity on purpose, as a mask does.
         _require_numbers(self, values, allow_infinity=self.is_plain)

@@ -41,8 +41,8 @@ class Upkeep:
 
 
 def use(param: Any) -> None:
-    """Project a weight that was written since its last check, unless it is within tolerance."""
-    if not param.is_restored:
+    """Bring a weight that was written since its last check within tolerance, and store the result."""
+    if not param.is_kept_feasible:
         return
     require_accepted(param)
     if _is_checked(param):
@@ -55,14 +55,14 @@ def use(param: Any) -> None:
         for index, (copy, point) in enumerate(zip(copies, points)):
             if point is not copy:
                 make_writable(copy)
-                counts[index] = write_count(copy) + 1
+                counts[index] = write_count(copy) + 1  # The next line is one write.
                 point.copyto(copy)
         param.upkeep.checked_counts = counts
 
 
 def preview(param: Any, weight: NDArray) -> NDArray:
     """What a use would make of `weight`, a copy of `param`. An unusable one is returned as it is."""
-    if not param.is_restored or param.upkeep.refusal is not None or _is_checked(param):
+    if not param.is_kept_feasible or param.upkeep.refusal is not None or _is_checked(param):
         return weight
     try:
         return project_if_needed(param, weight)
@@ -77,7 +77,7 @@ def mark_checked(param: Any) -> None:
 
 def require_accepted(param: Any) -> None:
     refusal = param.upkeep.refusal
-    if refusal is not None and param.is_restored:
+    if refusal is not None and param.is_kept_feasible:
         raise InfeasibleWeightError(f"{param.name} {refusal}", refusal.violation)
 
 
@@ -116,14 +116,14 @@ def judge_loaded(param: Any) -> None:
 
 
 def project_if_needed(param: Any, values: NDArray) -> NDArray:
-    """`values` itself if it is within the tolerance of `param`, and otherwise its projection."""
+    """`values` itself if it is within the tolerance of `param`; otherwise restored, or if far projected."""
     remedy = ". Give it values that have a projection, or set restore=False"
     with naming_errors(param, remedy), mx.autograd.pause():
         return param.constraint.project_if_needed(values, _tolerance(param))
 
 
 def make_writable(array: NDArray) -> None:
-    """Inference can leave a convolution's kernel in a layout of MKLDNN's, to which a write fails."""
+    """Inference can leave a convolution's kernel in a format of MKLDNN's, to which a write fails."""
     if array.ndim > 2:
         on_host([array])
 

@@ -28,7 +28,7 @@ class Writing(Base):
         if _is_loading.get():
             self._store(data)
             return
-        self._store(self._finite_array(data) if self.is_restored else data)
+        self._store(self._finite_array(data) if self.is_kept_feasible else data)
         for weight_map in self.maps:
             weight_map.after_write(self)
 
