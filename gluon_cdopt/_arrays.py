@@ -130,6 +130,12 @@ def stop_gradient(x: Tensor) -> Tensor:
     return mx.sym.BlockGrad(x) if isinstance(x, Symbol) else x.detach()
 
 
+def as_floats(x: Tensor) -> Tensor:
+    """`x` as a legacy tensor of floats, even in a graph that meets another dtype after it was traced."""
+    # Dividing by 1 in mx.np turns integers into float32, and keeps any float type.
+    return legacy(x.as_np_ndarray() / 1)
+
+
 def gradient_only(x: Tensor) -> Tensor:
     """Zeros, with the gradient of `x`."""
     return operators(x).elemwise_sub(x, stop_gradient(x))

@@ -237,6 +237,12 @@ def first_slice(x: Tensor, axis: int) -> Tensor:
     return stop_gradient(operators(x).slice_axis(x, axis=axis, begin=0, end=1))
 
 
+def in_plain_format(x: Tensor) -> Tensor:
+    """A copy of `x` that is in no memory format of MKLDNN's. Nor is the gradient that it passes back."""
+    # Multiplying by one would not do: a graph runs that in place, which keeps the format.
+    return operators(x).slice_axis(x, axis=0, begin=0, end=None)
+
+
 def _row_of_ones(matrix: Tensor) -> Tensor:
     """Ones of shape ``(1, columns of matrix)``."""
     return operators(matrix).ones_like(first_slice(matrix, 0))

@@ -14,8 +14,8 @@ import mxnet as mx
 from mxnet.gluon import Block
 
 from .._files import write_files
-from ._graph import Graph
-from ._shapes import Prober
+from ._graph import Graph, NeedsFixedLength
+from ._shapes import Prober, with_fixed_length
 from ._size import parameter_bytes, require_fits
 from ._tracing import FrozenNetwork
 
@@ -71,7 +71,12 @@ def export_onnx(net: Block, path: str | os.PathLike[str], *inputs: Any) -> None:
     with mx.autograd.pause():
         symbol, weights = network.trace()
         probes = Prober(symbol, weights, network.example, network.runs_at).probes()
-        graph = Graph(symbol, weights, network.example, probes)
-        model = to_onnx(graph, network.block).SerializeToString()
+        model = None
+        while model is None:
+            graph = Graph(symbol, weights, network.example, probes)
+            try:
+                model = to_onnx(graph, network.block).SerializeToString()
+            except NeedsFixedLength as need:
+                probes = with_fixed_length(probes, need.lengths)
         check_model(model, graph, network)
     write_files({path: model})

@@ -19,36 +19,46 @@ _ONLY_FATAL_ERRORS = 4
 
 def check_model(model: bytes, graph: Graph, network: FrozenNetwork) -> None:
     """Raise `ValueError` unless `model` computes what `network` does."""
-    session = _load(model, network.dtype)
+    session = _load(model, network)
     has_compared = False
+    refusal = None
     for description, batch in batches(graph, network.example):
         subject = f"for {description} of shape {', '.join(str(x.shape) for x in batch.values())}"
         # The file goes first. It refuses a sequence length out of range, with which MXNet could crash.
         try:
             actual = session.run(None, batch)
         except Exception as error:  # ONNX Runtime's errors share no other base class.
-            if REFUSAL in str(error) and batch is not network.example:
-                continue
-            raise ValueError(f"{subject}, ONNX Runtime refuses the converted network: {error}") from error
+            message = f"{subject}, ONNX Runtime refuses the converted network: {error}"
+            if REFUSAL not in str(error):
+                raise ValueError(message) from error
+            if batch is network.example:
+                refusal = message
+            continue
+        if all(batch[name].shape == x.shape for name, x in network.example.items()):
+            refusal = None  # Only the example's values were refused, such as sequence lengths of zero.
         expected = network.run(batch)
         difference = _difference(actual, expected, graph, batch)
         if difference and not _meets_nan(graph, batch):
             raise ValueError(f"{subject}, {difference}")
         if not difference and not any(np.isnan(output).all() for output in expected):
             has_compared = True
+    if refusal:
+        raise ValueError(refusal)
     if not has_compared:
         raise ValueError(
             "the network computes NaN for the example and for random data, so no file can be checked"
         )
 
 
-def _load(model: bytes, dtype: np.dtype) -> onnxruntime.InferenceSession:
+def _load(model: bytes, network: FrozenNetwork) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_ERRORS  # It would print each error besides raising it.
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        advice = "" if dtype == np.float32 else ". It has many operators only in float32"
+        dtypes = [network.dtype, *(x.dtype for x in network.example.values())]
+        has_other_floats = any(dtype.kind == "f" and dtype != np.float32 for dtype in dtypes)
+        advice = ". It has many operators only in float32" if has_other_floats else ""
         raise ValueError(f"ONNX Runtime refuses the converted network: {error}{advice}") from error
 
 

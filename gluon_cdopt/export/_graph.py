@@ -31,6 +31,14 @@ def varies(lengths: Lengths) -> bool:
     return len(set(lengths)) > 1
 
 
+class NeedsFixedLength(Exception):
+    """A conversion cannot follow an axis that has these `lengths` in the probes."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        super().__init__()
+        self.lengths = lengths
+
+
 class Value(NamedTuple):
     """An input, a weight, or one output of an operator."""
 
@@ -47,7 +55,7 @@ class Value(NamedTuple):
     def fixed_length(self, axis: int) -> int:
         """The length of `axis`, for a conversion that cannot follow a length that varies."""
         if varies(self.axes[axis]):
-            raise NotImplementedError(f"the length of its axis {axis} must not vary with the input's")
+            raise NeedsFixedLength(self.axes[axis])
         return self.axes[axis][0]
 
 

@@ -21,7 +21,7 @@ def to_onnx(graph: Graph, net: Block) -> onnx.ModelProto:
     """The model for `graph`, which was traced from `net`."""
     builder = Builder()
     for x in graph.inputs:
-        builder.define(x, Tensor(builder, x.name, x.dtype))
+        builder.define(x, _input_tensor(builder, x))
     for name, array in graph.constants.items():
         builder.tensors[name] = builder.constant(array, array.dtype, name)
     for node in graph.nodes:
@@ -50,6 +50,18 @@ def to_onnx(graph: Graph, net: Block) -> onnx.ModelProto:
     return helper.make_model(
         onnx_graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="gluon_cdopt"
     )
+
+
+def _input_tensor(builder: Builder, x: Value) -> Tensor:
+    """An input of the file. ONNX Runtime does not check that axes with one label are equally long."""
+    tensor = Tensor(builder, x.name, x.dtype)
+    for axis, lengths in enumerate(x.axes):
+        first = x.axes.index(lengths)
+        if varies(lengths) and first != axis:
+            are_equal = builder.length(tensor, first).equals(builder.length(tensor, axis))
+            rule = f"axes {first} and {axis} of {x.name} must be equally long"
+            tensor = builder.require(tensor, are_equal, rule)
+    return tensor
 
 
 def _convert(builder: Builder, node: Node) -> None:

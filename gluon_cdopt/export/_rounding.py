@@ -19,6 +19,8 @@ NUDGE = 16 * float(np.finfo(np.float32).eps)
 # Where these level off, no small move of their input changes their output, but its last digit still differs
 # from one library to the next.
 _SATURATING = {"tanh", "_npi_tanh", "sigmoid", "_npx_sigmoid", "erf", "softmax", "Activation"}
+# The logarithm turns such a relative error into an absolute one, which shows where the result is near zero.
+_LOGARITHMS_OF_SATURATING = {"log_softmax"}
 
 
 def largest_gap(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -49,18 +51,16 @@ def _nudged(array: np.ndarray, nudge: float, random: np.random.RandomState) -> n
 
 
 def _with_nudged_functions(symbol: Symbol, nudge: float) -> Symbol:
-    """A copy of `symbol` in which each saturating function is followed by a product with 1 + `nudge`."""
+    """A copy of `symbol` in which each saturating function is multiplied by 1 + `nudge`."""
     description = json.loads(symbol.tojson())
     nodes: list[dict] = []
     new_numbers: list[int] = []
     for node in description["nodes"]:
         nodes.append({**node, "inputs": [[new_numbers[source], *rest] for source, *rest in node["inputs"]]})
         if node["op"] in _SATURATING:
-            factor = {"scalar": repr(1 + nudge)}
-            inputs = [[len(nodes) - 1, 0, 0]]
-            nodes.append(
-                {"op": "_mul_scalar", "name": f"nudge{len(nodes)}", "attrs": factor, "inputs": inputs}
-            )
+            nodes.append(_applied_to_last(nodes, "_mul_scalar", 1 + nudge))
+        elif node["op"] in _LOGARITHMS_OF_SATURATING:
+            nodes.append(_applied_to_last(nodes, "_plus_scalar", nudge))
         new_numbers.append(len(nodes) - 1)
     nudged = {
         "nodes": nodes,
@@ -69,3 +69,9 @@ def _with_nudged_functions(symbol: Symbol, nudge: float) -> Symbol:
         "attrs": description["attrs"],
     }
     return mx.sym.load_json(json.dumps(nudged))
+
+
+def _applied_to_last(nodes: list[dict], op: str, scalar: float) -> dict:
+    """A node that combines the last of `nodes` with `scalar`."""
+    inputs = [[len(nodes) - 1, 0, 0]]
+    return {"op": op, "name": f"nudge{len(nodes)}", "attrs": {"scalar": repr(scalar)}, "inputs": inputs}

@@ -20,7 +20,8 @@ from .._checks import Shape
 
 # An input's name, and the number of one of its axes.
 Axis = tuple[str, int]
-# How many of each input's first axes may be free: the batch, and a sequence's length.
+# How many of each input's first axes may be free: the batch, and a sequence's length. A later axis is free
+# only as a companion of one of those, as the last axis of an attention mask is.
 LEADING_AXES = 2
 # With many inputs there are too many sets of axes to try them all.
 MAX_COMPANION_SETS = 64
@@ -33,6 +34,14 @@ class Probe(NamedTuple):
     values: list[Shape]
     # Whether the network has run at these shapes. The finished file is then checked at them.
     is_run: bool = False
+    # The axes whose lengths differ from the example's.
+    changed: frozenset[Axis] = frozenset()
+
+
+def with_fixed_length(probes: list[Probe], lengths: tuple[int, ...]) -> list[Probe]:
+    """`probes` without those of any free axis that changes `lengths`, which has one entry for each probe."""
+    causes = {probe.changed for probe, length in zip(probes, lengths) if length != lengths[0]}
+    return [probe for probe in probes if probe.changed not in causes]
 
 
 class Prober:
@@ -56,25 +65,35 @@ class Prober:
     ) -> None:
         self._runs = runs
         self._internals = symbol.get_internals()  # Its outputs are all the values in the graph.
-        self._arguments = self._internals.list_arguments()
         self._pairs_of_equal_size = _pairs_of_equal_size(self._internals)
         self._weights = {name: array.shape for name, array in weights.items()}
         self._example = {name: array.shape for name, array in example.items()}
-        values = self._infer(self._example)
-        if values is None or None in values:
-            raise ValueError("cannot export a network whose shapes depend on the values of its inputs")
-        self._example_values = values
+        self._example_values = self._infer_for_the_example()
+
+    def _infer_for_the_example(self) -> list[Shape]:
+        values = self._infer(self._internals, self._example)
+        if values is not None and None not in values:
+            return values
+        for value in self._internals:
+            shapes = self._infer(value, self._example)
+            if shapes is None or None in shapes:
+                op = json.loads(value.tojson())["nodes"][-1]["op"]
+                raise ValueError(
+                    f"cannot export the operator {op} to ONNX: MXNet cannot infer its shapes from those of "
+                    "the network's inputs"
+                )
+        raise ValueError("cannot export this network to ONNX: MXNet cannot infer its shapes")
 
     def probes(self) -> list[Probe]:
         """The example's shapes, and then several other lengths of each free axis."""
         probes = [Probe(self._example, self._example_values, is_run=True)]
-        leading = [(name, axis) for name, shape in self._example.items() for axis in range(len(shape))]
-        leading = [(name, axis) for name, axis in leading if axis < LEADING_AXES]
+        axes = [(name, axis) for name, shape in self._example.items() for axis in range(len(shape))]
+        leading = [(name, axis) for name, axis in axes if axis < LEADING_AXES]
         free: set[Axis] = set()
         for first in leading:
             if first in free:
                 continue
-            for companions in self._possible_companions(first, leading):
+            for companions in self._possible_companions(first, axes):
                 found = self._vary([first, *companions])
                 if found:
                     probes += found
@@ -86,22 +105,24 @@ class Prober:
         name, number = axis
         return self._example[name][number]
 
-    def _possible_companions(self, first: Axis, leading: list[Axis]) -> Iterator[tuple[Axis, ...]]:
-        """Sets of other inputs' axes that may have to change with `first`, as a mask's batch does."""
-        by_input: dict[str, list[Axis]] = {}
-        for axis in leading:
-            name = axis[0]
-            if name != first[0] and self._length(axis) == self._length(first):
-                by_input.setdefault(name, []).append(axis)
+    def _possible_companions(self, first: Axis, axes: list[Axis]) -> Iterator[tuple[Axis, ...]]:
+        """Sets of other axes that may have to change with `first`, as a mask's batch does."""
+        candidates = [axis for axis in axes if axis != first and self._length(axis) == self._length(first)]
         smallest_first = (
-            axes
-            for count in range(len(by_input))
-            for inputs in itertools.combinations(by_input.values(), count)
-            for axes in itertools.product(*inputs)
+            companions
+            for count in range(len(candidates) + 1)
+            for companions in itertools.combinations(candidates, count)
         )
         yield from itertools.islice(smallest_first, MAX_COMPANION_SETS)
+        if 2 ** len(candidates) <= MAX_COMPANION_SETS:
+            return
+        by_input: dict[str, list[Axis]] = {}
+        for name, number in candidates:
+            if name != first[0] and number < LEADING_AXES:
+                by_input.setdefault(name, []).append((name, number))
         one_of_every_input = itertools.product(*by_input.values())
         yield from itertools.islice(one_of_every_input, MAX_COMPANION_SETS)
+        yield tuple(candidates)
 
     def _vary(self, axes: list[Axis]) -> list[Probe]:
         """The probes that the graph accepts when all of `axes` take another length together."""
@@ -133,18 +154,18 @@ class Prober:
                 name: tuple(length if (name, axis) in axes else old for axis, old in enumerate(shape))
                 for name, shape in self._example.items()
             }
-            values = self._infer(inputs)
+            values = self._infer(self._internals, inputs)
             if values is None or not all(map(_is_like, values, self._example_values)):
                 continue
             if all(math.prod(values[a]) == math.prod(values[b]) for a, b in self._pairs_of_equal_size):
-                yield Probe(inputs, values)
+                yield Probe(inputs, values, changed=frozenset(axes))
 
-    def _infer(self, inputs: dict[str, Shape]) -> list[Shape] | None:
-        """The shape of every value, or None if the graph refuses these inputs."""
+    def _infer(self, symbol: Symbol, inputs: dict[str, Shape]) -> list[Shape] | None:
+        """The shape of each output of `symbol`, or None if it refuses these inputs."""
         shapes = {**self._weights, **inputs}
-        given = {name: shapes[name] for name in self._arguments}
+        given = {name: shapes[name] for name in symbol.list_arguments()}
         try:
-            arguments, values, _ = self._internals.infer_shape_partial(**given)
+            arguments, values, _ = symbol.infer_shape_partial(**given)
         except mx.MXNetError:
             return None
         # Some operators overrule the shape of a weight that does not fit, where others raise.

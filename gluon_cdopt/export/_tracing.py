@@ -45,7 +45,7 @@ class FrozenNetwork:
 
     def run(self, batch: Batch) -> list[np.ndarray]:
         outputs = self._call(self._as_mxnet(batch))
-        return [output.asnumpy() for output in _flattened(outputs)]
+        return [output.asnumpy() for output in _output_arrays(outputs)]
 
     def runs_at(self, shapes: dict[str, Shape]) -> bool:
         """Whether the network takes inputs of these shapes."""
@@ -130,6 +130,13 @@ def _flattened(value: Any) -> list[Any]:
     if not _is_nested(value):
         return [value]
     return [array for item in value for array in _flattened(item)]
+
+
+def _output_arrays(outputs: Any) -> list[NDArray]:
+    """The arrays among nested outputs. A list may be empty, as the states of a `DropoutCell` are."""
+    if isinstance(outputs, (list, tuple)):
+        return [array for item in outputs for array in _output_arrays(item)]
+    return [outputs]
 
 
 def _nested_like(template: Sequence[Any], arrays: Iterator[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
 from ..nn._inputs import check_input, floating
-from ..nn._mkldnn import in_plain_format
+from .._kernels import in_plain_format
 
 # The layer runs MXNet's BatchNorm, the only operator that can keep a running mean inside a graph. That
 # multiplies by gamma / sqrt(variance + epsilon). With SCALE as gamma and its square as epsilon, the variance

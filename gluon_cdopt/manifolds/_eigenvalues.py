@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._arrays import Tensor, as_kind, gradient_only, is_numpy_kind, legacy, operators
+from .._kernels import in_plain_format
 from ._inequality import decomposable
 
 # Added to a relative gap between eigenvalues, so that one may divide by it. It is far below rounding.
@@ -44,7 +45,8 @@ def matrix_function(
     [[2.0, 1.0], [1.0, 2.0]]
     """
     F = operators(X)
-    matrices = _symmetric_stack(legacy(X))
+    given = in_plain_format(legacy(X))  # The output of a 3-D convolution could not be reshaped.
+    matrices = _symmetric_stack(given)
     # No gradient passes through the decomposition. The eigenvectors are the rows of `vectors`.
     vectors, eigenvalues = F.linalg.syevd(decomposable(matrices))
     column, row = eigenvalues.expand_dims(2), eigenvalues.expand_dims(1)
@@ -54,7 +56,7 @@ def matrix_function(
     change = F.batch_dot(F.batch_dot(vectors, gradient_only(matrices)), vectors, transpose_b=True)
     in_basis = F.linalg.makediag(function(eigenvalues)) + slopes * change
     result = F.batch_dot(vectors, F.batch_dot(in_basis, vectors), transpose_a=True)
-    return as_kind(F.reshape_like(result, legacy(X)), is_numpy_kind(X))
+    return as_kind(F.reshape_like(result, given), is_numpy_kind(X))
 
 
 def _symmetric_stack(X: Tensor) -> Tensor:

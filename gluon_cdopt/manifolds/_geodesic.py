@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from .._arrays import Tensor, as_float_array, as_kind, is_numpy_kind, legacy, operators, stop_gradient
+from .._arrays import Tensor, as_float_array, as_floats, as_kind, is_numpy_kind, legacy, operators, stop_gradient
 from .base import Manifold
 
 # Under a square root, this keeps the gradient finite at zero. It is a power of four, so its root is exact.
@@ -48,10 +48,12 @@ def broadcast(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return F.broadcast_add(x, F.zeros_like(y)), F.broadcast_add(y, F.zeros_like(x))
 
 
-def _with_width(x: Symbol, width: int) -> Symbol:
-    """`x`, in a graph that fails unless its last axis has this length."""
-    # The slice fails if the axis is shorter, and the reshape if it is longer.
-    template = stop_gradient(x).slice_axis(axis=-1, begin=0, end=width)
+def _with_last_axes(x: Symbol, lengths: tuple[int, ...]) -> Symbol:
+    """`x`, in a graph that fails unless its last axes have these lengths."""
+    # A slice fails if its axis is shorter, and the reshape if one is longer.
+    template = stop_gradient(x)
+    for axis, length in enumerate(lengths, start=-len(lengths)):
+        template = template.slice_axis(axis=axis, begin=0, end=length)
     return mx.sym.reshape_like(x, template, name="points_must_have_the_manifolds_width")
 
 
@@ -169,7 +171,7 @@ class GeodesicManifold(Manifold):
         """Legacy symbols, or legacy arrays of one dtype on one context."""
         are_symbols = [isinstance(argument, Symbol) for argument in arguments]
         if all(are_symbols):
-            return legacy(list(arguments))
+            return [as_floats(argument) for argument in arguments]
         if any(are_symbols):
             raise TypeError(
                 f"{name} of {self!r} cannot mix a symbol with an array. In a hybridized block, "
@@ -190,7 +192,7 @@ class GeodesicManifold(Manifold):
         """`x` and `y`, if both hold points of the right shape and their leading axes broadcast."""
         point_shape = self.var_shape[-self.block_axes :]
         if isinstance(x, Symbol):
-            return [_with_width(x, point_shape[-1]), _with_width(y, point_shape[-1])]
+            return [_with_last_axes(x, point_shape), _with_last_axes(y, point_shape)]
         shapes = [x.shape, y.shape]
         hold_points = all(shape[-self.block_axes :] == point_shape for shape in shapes)
         can_broadcast = all(a == b or 1 in (a, b) for a, b in zip(reversed(x.shape), reversed(y.shape)))

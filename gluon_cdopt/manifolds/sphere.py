@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels
-from .._arrays import Tensor, operators
+from .._arrays import Tensor, operators, stop_gradient
 from .._kernels import scale_columns, scale_rows, squared_norm, squared_norms
 from ._geodesic import (
     GeodesicManifold,
@@ -20,6 +20,9 @@ from ._geodesic import (
     scaled,
 )
 from .base import DegeneratePoint, Fold, Manifold, in_numpy, row_products
+
+# `logmap` is NaN if rounding has turned its direction out of the tangent space by more than half this angle.
+MAX_SKEW = 0.002
 
 
 class UnitBlocks(Manifold):
@@ -149,7 +152,10 @@ class Oblique(UnitBlocks, GeodesicManifold):
         x, y = broadcast(_directions(x), _directions(y))
         chord = row_norms(y - x)
         opposite_chord = row_squares(y + x).sqrt()
-        ratio = chord / opposite_chord
+        # The chords are perpendicular. If rounding alone gives one its direction, the result is NaN: 0 / 0.
+        skew = row_sums((y - x) * (y + x)).abs()
+        has_direction = stop_gradient(skew < MAX_SKEW * opposite_chord)
+        ratio = chord / opposite_chord * (has_direction / has_direction)
         half_angles = ratio.arctan()
         # The angle, times the unit vector (y - cos(angle) x) / sin(angle) as the chords give it.
         return scaled(y - x, half_angles / ratio) + scaled(y + x, half_angles * ratio)

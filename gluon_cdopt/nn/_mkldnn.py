@@ -9,14 +9,9 @@ from __future__ import annotations
 import numpy as np
 from mxnet.symbol import Symbol
 
-from .._arrays import Tensor, operators
+from .._arrays import Tensor
 from .._gluon.tracing import describe
-
-
-def in_plain_format(x: Tensor) -> Tensor:
-    """A copy of `x` in the plain format. The gradient that it passes back is in the plain format too."""
-    # Multiplying by one would not do: a graph runs that in place, which keeps the format.
-    return operators(x).slice_axis(x, axis=0, begin=0, end=None)
+from .._kernels import in_plain_format
 
 
 def safe_to_reshape(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._arrays import Tensor, as_kind, is_numpy_kind, legacy
+from .._arrays import Tensor, as_floats, as_kind, is_numpy_kind, legacy
 from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
@@ -50,8 +50,7 @@ class CenteredLayer(Layer):
     @needs_shapes
     def hybrid_forward(self, F: ModuleType, x: Tensor) -> Tensor:
         check_input(self, x)
-        # Dividing by 1 in mx.np turns integers into floats and keeps any float type, even in a graph.
-        values = legacy(x.as_np_ndarray() / 1)
+        values = as_floats(x)
         centered = F.broadcast_sub(values, F.mean(values, axis=self.axis, keepdims=True))
         return as_kind(centered, is_numpy_kind(x))
 

@@ -200,3 +200,112 @@ def test_hyperbolic_distances(manifold_class, dtype, mode, path):
     session = assert_exports(net, lambda n: [points(n), points(n)], path)
     same = points(5)
     assert_close(run(session, same, same)[0], np.zeros(5))
+
+
+def test_a_reversed_slice_that_is_empty_in_mxnet_is_refused(path):
+    mx.npx.set_np()
+    net = nn.HybridLambda(lambda F, x: x[:, -2::-1].sum(axis=1))
+    session = assert_exports(net, lambda n: [normal(2, n)], path, example=10, sizes=[2, 4])
+    with pytest.raises(InvalidArgument, match="invalid input.*is empty"):
+        run(session, normal(2, 1))
+
+
+def test_hashed_ids_get_the_rows_that_mxnet_gives_them(mode, path):
+    net = ready(sequential(nn.HybridLambda(lambda F, ids: ids % 1000), nn.Embedding(1000, 3)))
+    ids = array(np.random.randint(-(2**62), 2**62, size=(3, 4)), "int64")
+    assert_agrees(exported(net, path, np.array([[1, 2]])), net, ids)
+
+
+def test_a_norm_neither_overflows_nor_underflows(path):
+    session = exported(nn.HybridLambda(lambda F, x: F.norm(x, axis=-1)), path, zeros(2, 2))
+    (norms,) = run(session, array([[3e19, 4e19], [3e-24, 4e-24]]))
+    np.testing.assert_allclose(norms, [5e19, 5e-24], rtol=1e-6)
+
+
+def test_log_softmax_over_a_free_axis(path):
+    scores = nn.HybridLambda(lambda F, x: F.log_softmax(x.squeeze(axis=-1)))
+    assert_exports(sequential(nn.Dense(1, flatten=False), scores), lambda n: [normal(2, n, 6)], path, 10, [4])
+
+
+def test_an_example_of_zeros_may_hold_sequence_lengths(path):
+    net = nn.HybridLambda(lambda F, x, lengths: F.SequenceLast(x, lengths, use_sequence_length=True, axis=1))
+    assert_agrees(exported(net, path, zeros(2, 4, 6), zeros(2)), net, normal(3, 5, 6), array([1, 5, 2]))
+
+
+@pytest.mark.parametrize("leading", [lambda n: (), lambda n: (n + 1,), lambda n: (n + 1, 1)])
+@pytest.mark.parametrize("example", [2, 6])
+def test_a_square_mask_leaves_the_length_free(leading, example, path):
+    def attention(F, x, mask):
+        scores = F.broadcast_add(F.batch_dot(x, x, transpose_b=True), mask.reshape((-1, 0, 0), reverse=True))
+        return F.batch_dot(F.softmax(scores), x)
+
+    def inputs(n):
+        return [normal(n + 1, n, 6), normal(*leading(n), n, n)]
+
+    assert_exports(nn.HybridLambda(attention), inputs, path, example, sizes=[1, 4, 9])
+
+
+def test_a_square_input_must_stay_square(path):
+    net = nn.HybridLambda(lambda F, x: x + x.transpose())
+    session = assert_exports(net, lambda n: [normal(n, n)], path)
+    with pytest.raises(InvalidArgument, match="invalid input.*equally long"):
+        run(session, normal(1, 4))
+
+
+def test_numpys_take_refuses_what_mxnet_does(path):
+    mx.npx.set_np()
+    net = nn.HybridLambda(lambda F, ids: F.np.take(F.np.arange(1000.0), ids, axis=0))
+    session = exported(net, path, np.array([[1, 2, 3]], "int32"))
+    assert_agrees(session, net, array([[0, 999]], "int32"))
+    with pytest.raises(InvalidArgument, match="invalid input.*out of range"):
+        run(session, array([[-1]], "int32"))
+
+
+def test_gather_nd_with_float_indices(path):
+    def last_steps(F, x, lengths):
+        return F.gather_nd(x, F.stack(F.contrib.arange_like(lengths), lengths - 1))
+
+    net = nn.HybridLambda(last_steps)
+    session = exported(net, path, normal(2, 10, 6), array([3, 10]))
+    assert_agrees(session, net, normal(4, 5, 6), array([1, 5, 0, 0.5]))
+
+
+def test_squeeze_with_an_example_of_one(path):
+    net = sequential(nn.Dense(1), nn.HybridLambda(lambda F, x: x.squeeze()))
+    assert_exports(net, lambda n: [normal(n, 6)], path, example=1)
+
+
+def test_an_empty_list_of_states_is_no_output(path):
+    assert_exports(nn.HybridLambda(lambda F, x: (x + 1, [])), lambda n: [normal(n, 6)], path)
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda F, x: F.contrib.AdaptiveAvgPooling2D(x.expand_dims(1), output_size=(3, 2)),
+        lambda F, x: F.contrib.BilinearResize2D(x.expand_dims(1), scale_height=2, scale_width=2),
+    ],
+)
+def test_an_axis_that_a_conversion_cannot_follow_is_fixed(resize, path):
+    session = assert_exports(nn.HybridLambda(resize), lambda n: [normal(n, 10, 6)], path)
+    assert session.get_inputs()[0].shape == ["data_axis0", 10, 6]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda F, x: F.np.pad(x, ((0, 0), (2, 2), (0, 0)), mode="reflect"),
+        lambda F, x: tuple(F.np.array_split(x, 3, axis=1)),
+    ],
+)
+def test_operators_that_need_a_least_length(function, path):
+    mx.npx.set_np()
+    session = assert_exports(nn.HybridLambda(function), lambda n: [normal(2, n, 6)], path, 10, [3, 8, 12])
+    with pytest.raises(InvalidArgument, match="invalid input.*needs a length"):
+        run(session, normal(2, 2, 6))
+
+
+def test_an_operator_with_unknown_shapes_is_named(path):
+    mx.npx.set_np()
+    with pytest.raises(ValueError, match="_npi_hstack.*cannot infer"):
+        exported(nn.HybridLambda(lambda F, x: F.np.hstack([x, x])), path, normal(2, 3, 4))

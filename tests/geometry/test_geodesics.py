@@ -217,3 +217,26 @@ def test_matrices_with_repeated_eigenvalues(method, hybrid):
     _, head, gradients = differentiated(getattr(PositiveDefinite((3, 3)), method), [x, y], hybrid)
     assert_gradient(gradients[0], lambda x: np.vdot(head, formula(x, y)), x, 1e-7)
     assert_gradient(gradients[1], lambda y: np.vdot(head, formula(x, y)), y, 1e-7)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 1, 3), (2, 6, 3)])
+def test_a_graph_does_not_broadcast_rows_to_a_matrix(shape):
+    block = Calls(PositiveDefinite((3, 3)).expmap)
+    block.hybridize()
+    with pytest.raises(mx.MXNetError):
+        block(mx.nd.eye(3), mx.nd.ones(shape)).asnumpy()
+
+
+def test_between_opposite_directions_logmap_is_right_or_nan(dtype):
+    sphere = Oblique(3)
+    x = np.concatenate([np.random.standard_normal((200, 3)), np.ones((1, 3))]).astype(dtype)
+    vectors = sphere.logmap(x, -3 * x)
+    is_number = ~np.isnan(vectors).all(axis=1)
+    assert np.abs(sphere.dist(sphere.expmap(x, vectors), -x)[is_number]).max(initial=0) < 1e-2
+    assert np.isfinite(sphere.logmap(x, -x + 0.01 * np.roll(x, 1, axis=1) * [1, -1, 1])).all()
+
+
+def test_a_graph_takes_integers(mode):
+    block = Calls(Oblique(2).dist)
+    block.hybridize()
+    assert_close(block(array([[3, 4]], "int32"), array([[-4, 3]], "int32")), [np.pi / 2])

@@ -122,3 +122,24 @@ def test_a_layer_that_has_run_hybridized_can_be_copied(case, duplicate):
 def test_bad_arguments_are_refused_at_construction(build, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         build()
+
+
+def test_a_graph_that_was_traced_on_floats_takes_integers_into_the_ball(mode):
+    net = ready(sequential(ToPoincare()), hybrid=True)
+    expected = net(array([[1, 2, 3]]))
+    assert_close(net(array([[1, 2, 3]], "int32")), expected)
+
+
+def test_a_function_of_eigenvalues_can_follow_a_wide_conv3d():
+    def squared(F, x):
+        return gc.geometry.matrix_function(x, lambda values: values * values, lambda low, high: low + high)
+
+    net = ready(sequential(nn.Conv3D(24, 3, padding=1), nn.HybridLambda(squared)))
+    x, gradients = normal(2, 8, 2, 4, 4), []
+    for hybrid in False, True:
+        net.hybridize(hybrid)
+        with mx.autograd.record():
+            y = net(x)
+        y.backward()
+        gradients.append(numpy(net[0].weight.grad()))
+    assert_close(*gradients)

@@ -141,12 +141,12 @@ def _divide(builder: Builder, x: Tensor, y: Tensor) -> Tensor:
 
 def _remainder(builder: Builder, x: Tensor, y: Tensor) -> Tensor:
     """MXNet's remainder has the sign of the divisor, and is 0 if the divisor is."""
+    if x.dtype.kind != "f":  # MXNet takes it in float64, which rounds an integer past 2^53.
+        x = x.astype(np.float64)
+        y = y.astype(np.float64)
     divisor = builder.where(y.equals(0), 1, y)
-    if x.dtype.kind == "f":
-        rest = builder.add("Mod", x, divisor, fmod=1)  # This has the sign of x.
-        rest = builder.where(builder.add("Sign", rest) * divisor < 0, rest + divisor, rest)
-    else:
-        rest = builder.add("Mod", x, divisor)
+    rest = builder.add("Mod", x, divisor, fmod=1)  # This has the sign of x.
+    rest = builder.where(builder.add("Sign", rest) * divisor < 0, rest + divisor, rest)
     return builder.where(y.equals(0), 0, rest)
 
 

@@ -20,6 +20,10 @@ def _slice(builder: Builder, node: Node, x: Tensor) -> Tensor:
     for axis, (begin, end) in enumerate(zip(given_begins, given_ends)):
         step = (given_steps and given_steps[axis]) or 1
         first, last = (0, FAR) if step > 0 else (FAR, -FAR)
+        # ONNX would move a start that lies before the first entry onto it.
+        if step < 0 and begin is not None and begin < -1 and varies(node.inputs[0].axes[axis]):
+            has_start = builder.length(x, axis) >= -begin
+            x = builder.require(x, has_start, f"the slice that {node.name} takes is empty")
         begins.append(first if begin is None else begin)
         ends.append(last if end is None else end)
         steps.append(step)
@@ -87,15 +91,14 @@ def _roll(builder: Builder, node: Node, x: Tensor) -> Tensor:
 def _valid_indices(builder: Builder, indices: Tensor, length: Tensor, mode: str) -> Tensor:
     """Integers below `length`. MXNet clips or wraps an index out of range, where ONNX wraps or raises."""
     length = builder.reshape(length, [])
+    if mode == "raise":
+        is_valid = (indices >= 0) & (indices <= (length - 1).astype(indices.dtype))
+        return builder.require(indices.astype(np.int64), is_valid, "an index is out of range")
     if indices.dtype.kind == "f":  # Casting a huge number to an integer is undefined.
         indices = builder.add("Clip", indices.astype(np.float64), -FAR, FAR)
     indices = indices.astype(np.int64)
     if mode == "clip":
         return builder.add("Clip", indices, 0, length - 1)
-    if mode == "raise":
-        indices = builder.require(
-            indices, (indices >= -length) & (indices < length), "an index is out of range"
-        )
     return builder.add("Mod", indices, length)
 
 
@@ -132,7 +135,9 @@ def _gather_nd(builder: Builder, node: Node, x: Tensor, indices: Tensor) -> Tens
     indices = builder.add("Transpose", indices, perm=[*range(1, rank), 0])
     lengths = builder.add("Gather", builder.add("Shape", x), list(range(count))).astype(indices.dtype)
     is_valid = (indices >= -lengths) & (indices <= lengths - 1)
-    indices = builder.require(indices.astype(np.int64), is_valid, "an index is out of range")
+    # MXNet adds the length before it drops a fraction, so -0.5 is the last entry.
+    wrapped = builder.add("Mod", (indices + lengths).astype(np.int64), lengths.astype(np.int64))
+    indices = builder.require(wrapped, is_valid, "an index is out of range")
     entries = builder.add("GatherND", x, indices)
     return with_legacy_rank(builder, node, entries, rank - 1 + node.inputs[0].rank - count)
 

@@ -60,6 +60,7 @@ def _any_or_all(builder: Builder, node: Node, x: Tensor) -> Tensor:
 def _norm(builder: Builder, node: Node, x: Tensor) -> Tensor:
     if node.option("ord", 2) == 1:
         return _reduced(builder, node, "Sum", builder.add("Abs", x))
+    x = x.astype(np.float64)  # MXNet's norm is right even where the squares leave float32's range.
     return builder.add("Sqrt", _reduced(builder, node, "Sum", x * x))
 
 

@@ -105,7 +105,7 @@ def _squeeze(builder: Builder, node: Node, x: Tensor) -> Tensor:
     if node.option("axis") is not None:
         axes = as_list(node.option("axis"))
     else:
-        axes = [axis for axis, lengths in enumerate(value.axes) if lengths[0] == 1]
+        axes = [axis for axis, lengths in enumerate(value.axes) if set(lengths) == {1}]
         # MXNet would drop any other axis too when its length is 1, but a file's ranks cannot change.
         for axis, lengths in enumerate(value.axes):
             if varies(lengths) and axis not in axes and value.rank - len(axes) > 1:
@@ -208,15 +208,7 @@ def _stack(builder: Builder, node: Node, *parts: Tensor) -> Tensor:
 def _split(builder: Builder, node: Node, x: Tensor) -> list[Tensor]:
     axis = node.axis(1)
     if node.op == "SliceChannel" or node.option("sections"):
-        # Without sizes, ONNX Runtime takes two splits of one array for the same, whatever their counts.
-        count = len(node.outputs)
-        if varies(node.inputs[0].axes[axis]):
-            divides = builder.add("Mod", builder.length(x, axis), count).equals(0)
-            x = builder.require(
-                x, divides, f"{node.name} needs a length that splits into {count} equal parts"
-            )
-        sizes = builder.add("Expand", builder.length(x, axis) / count, [count])
-        parts = builder.add_many("Split", [x, sizes], count, axis=axis)
+        parts = _sections(builder, node, x, axis)
     else:
         starts = node.option("indices")
         ends = [*starts[1:], builder.length(x, axis)]
@@ -228,12 +220,33 @@ def _split(builder: Builder, node: Node, x: Tensor) -> list[Tensor]:
     return parts
 
 
+def _sections(builder: Builder, node: Node, x: Tensor, axis: int) -> list[Tensor]:
+    """One part for each output. As in `array_split`, the first parts share out what is left over."""
+    count = len(node.outputs)
+    length = builder.length(x, axis)
+    left_over = builder.add("Mod", length, count)
+    if varies(node.inputs[0].axes[axis]):
+        if node.op == "SliceChannel":
+            rule = f"{node.name} needs a length that splits into {count} equal parts"
+            x = builder.require(x, left_over.equals(0), rule)
+        else:
+            x = builder.require(x, length >= count, f"{node.name} needs a length of {count}")
+    is_longer = builder.constant(np.arange(count)) < left_over
+    # Without sizes, ONNX Runtime takes two splits of one array for the same, whatever their counts.
+    sizes = length / count + is_longer.astype(np.int64)
+    return builder.add_many("Split", [x, sizes], count, axis=axis)
+
+
 @converts("Pad", "_npi_pad")
 def _pad(builder: Builder, node: Node, x: Tensor) -> Tensor:
     mode = node.option("mode", "constant")
     if mode not in ("constant", "edge", "reflect") or node.option("reflect_type", "even") != "even":
         raise NotImplementedError("only constant, edge and reflect padding convert")
     before, after = np.reshape(node.option("pad_width"), (-1, 2)).T.tolist()
+    for axis, width in enumerate(map(max, before, after)):
+        if mode == "reflect" and width and varies(node.inputs[0].axes[axis]):
+            fits = builder.length(x, axis) > width
+            x = builder.require(x, fits, f"{node.name} needs a length of {width + 1}")
     filling = node.option("constant_value", node.option("constant_values", 0))
     padded = builder.add("Pad", x, before + after, filling, mode=mode)
     # ONNX Runtime merges a Pad of zeros into a MaxPool that follows, which then ignores those zeros.
