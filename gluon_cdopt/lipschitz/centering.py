@@ -13,8 +13,8 @@ from .._arrays import Tensor, as_kind, is_numpy_kind, legacy, needs_gradient
 from .._checks import Shape
 from .._gluon.copying import Layer
 from .._gluon.tracing import needs_shapes
-from ..nn._inputs import check_input, floating
 from .._kernels import in_plain_format
+from ..nn._inputs import check_input, floating
 
 # The layer runs MXNet's BatchNorm, the only operator that can keep a running mean inside a graph. That
 # multiplies by gamma / sqrt(variance + epsilon). With SCALE as gamma and its square as epsilon, the variance

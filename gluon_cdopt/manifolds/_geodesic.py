@@ -11,7 +11,15 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from .._arrays import Tensor, as_float_array, as_floats, as_kind, is_numpy_kind, legacy, operators, stop_gradient
+from .._arrays import (
+    Tensor,
+    as_float_array,
+    as_floats,
+    as_kind,
+    is_numpy_kind,
+    operators,
+    stop_gradient,
+)
 from .base import Manifold
 
 # Under a square root, this keeps the gradient finite at zero. It is a power of four, so its root is exact.

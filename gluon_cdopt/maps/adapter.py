@@ -110,8 +110,11 @@ class Adapter(ParameterDict):
         for weight_map, (weight, _) in self._maps.items():
             if weight_map in weight.maps:
                 weight_map.catch_up(weight)
-        arrays = {path: _saved_values(path, param) for param, path in self._paths_to_save().items()}
-        files.write(filename, files.Contents(arrays, self._described_maps()))
+        to_save = self._paths_to_save()
+        arrays = {path: _saved_values(path, param) for param, path in to_save.items()}
+        moved = set(self._moved_statistics())
+        unmoved = tuple(to_save[param] for param in statistics.of_network(self._net) if param not in moved)
+        files.write(filename, files.Contents(arrays, self._described_maps(), unmoved))
 
     def load(self, filename: Any, ctx: Any = None) -> None:
         """Read what `save` wrote for the same maps, with the same settings, and the same added parameters.
@@ -151,6 +154,8 @@ class Adapter(ParameterDict):
         of_maps = self._parameters_of_maps()
         for param in sorted(arrays, key=of_maps.__contains__):
             store(param, arrays[param], ctx)
+        for record in self._records():
+            record.note_loaded(self._net, contents)
 
     def save_peft(self, folder: Any, rename: Rename | None = None) -> None:
         """Write the adapter as Hugging Face's PEFT writes LoRA. What PEFT cannot express is an error.
@@ -170,9 +175,7 @@ class Adapter(ParameterDict):
         of_maps = self._parameters_of_maps()
         running = statistics.of_network(self._net)
         added = [param for param in self.values() if param not in of_maps and param not in running]
-        records = {weight_map.record for weight_map in self._maps}
-        moved = [param for param in running if statistics.has_moved(param, records)]
-        peft_writing.write(folder, self._net, set(self._maps), [*added, *moved], rename)
+        peft_writing.write(folder, self._net, set(self._maps), [*added, *self._moved_statistics()], rename)
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
@@ -193,6 +196,13 @@ class Adapter(ParameterDict):
             weight, _ = self._maps[weight_map]
             weight_map.is_disabled = is_disabled
             graphs.invalidate(weight)
+
+    def _records(self) -> set[statistics.Record]:
+        return {weight_map.record for weight_map in self._maps}
+
+    def _moved_statistics(self) -> list[Parameter]:
+        records = self._records()
+        return [param for param in statistics.of_network(self._net) if statistics.has_moved(param, records)]
 
     def _parameters_of_maps(self) -> set[Parameter]:
         return {param for weight_map in self._maps for param in weight_map.parameters.values()}

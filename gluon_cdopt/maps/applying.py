@@ -22,11 +22,11 @@ from mxnet.symbol import Symbol
 from .._arrays import Tensor, in_current_mode, legacy
 from .._checks import Shape
 from .._gluon import attaching, blocks, copying, graphs, overrides, scope, tracing
-from .._gluon.parameter import ManifoldParameter, raw_array
-from .._write_count import write_count
+from .._gluon.parameter import ManifoldParameter
 from ..transfers import Transfer, build_layout, per_output, row_major
 from . import paths
-from .blocks import READY_MADE, LowRank, Rotation, Scale, WeightNorm
+from .blocks import READY_MADE, LowRank, Rotation, Scale
+from .following import Start, norms_in
 from .statistics import Record
 
 
@@ -35,12 +35,8 @@ class WeightMap:
 
     # Set inside an adapter's `disabled`.
     is_disabled = False
-    # Whether the map holds a WeightNorm that started from the weight's values, and may have to start again.
-    _follows_weight = False
-    # Whether the weight itself has taken a gradient, after which a write to it may be a step of training.
-    _weight_has_trained = False
-    # The weight's write count when the map last started from it.
-    _started_at: int | None = None
+    # Set while the map holds a WeightNorm that started from the weight's values, and may have to start again.
+    _start: Start | None = None
 
     def __init__(
         self, template: HybridBlock, layer: Block, weight: Parameter, prefix: str, record: Record
@@ -84,23 +80,26 @@ class WeightMap:
         else:
             self._run_outside_pass(weight)
             self.block.hybridize(False)  # This drops the graph that inferred its shapes.
-            self._follows_weight = bool(self._norms_at_start())
+            if norms_in(self.block):
+                self._start = Start(weight, [each.block for each in (*self._earlier_maps(weight), self)])
         self.is_fitted = True
 
     def _run_outside_pass(self, weight: ManifoldParameter) -> None:
         # An empty context takes the run out of the forward pass, or the trace, that may be in progress.
         contextvars.Context().run(self._run_on_values, weight)
-        self._started_at = write_count(raw_array(weight))
+
+    def _earlier_maps(self, weight: ManifoldParameter) -> tuple[WeightMap, ...]:
+        if self in weight.maps:
+            return weight.maps[: weight.maps.index(self)]
+        return weight.maps
 
     def _run_on_values(self, weight: ManifoldParameter) -> None:
         weight._finish_deferred_init()
-        earlier_maps = weight.maps
-        if self in weight.maps:
-            earlier_maps = weight.maps[: weight.maps.index(self)]
         with mx.autograd.pause():
             values = weight.constraint.A(weight.guarded(weight.preview()))
-            for earlier in earlier_maps:
-                values = earlier(weight, values)
+            for earlier in self._earlier_maps(weight):  # Those that are disabled for now count too.
+                earlier.prepare(weight)
+                values = earlier._apply(weight, values)
             self._apply(weight, values).wait_to_read()
 
     def fit_if_ready(self, weight: ManifoldParameter) -> None:
@@ -156,19 +155,20 @@ class WeightMap:
 
     def catch_up(self, weight: ManifoldParameter) -> None:
         """Start again if the weight has been written in place, which nothing could tell us of."""
-        if not self._follows_weight or self._weight_has_trained or not weight.has_data:
+        start = self._start
+        if start is None or start.weight_may_have_trained() or not weight.has_data:
             return
-        if write_count(raw_array(weight)) != self._started_at:
+        if start.may_be_stale(weight):
             self._start_again(weight)
-        self._weight_has_trained = mx.autograd.is_recording() and weight.grad_req != "null"
+        if mx.autograd.is_recording():
+            start.note_recorded_pass(weight)
 
     def after_write(self, weight: ManifoldParameter) -> None:
-        if self._follows_weight and not self._weight_has_trained:
+        if self._start is not None and not self._start.weight_may_have_trained():
             self._start_again(weight)
 
     def after_load(self, weight: ManifoldParameter) -> None:
-        if self._follows_weight:
-            self._start_again(weight)
+        self._start_again(weight)
         for param in self.parameters.values():
             if not is_initialized(param):  # The base's checkpoint has no values for it.
                 # Fitting waits for the first pass, since the file may yet bring the map's own values.
@@ -178,25 +178,23 @@ class WeightMap:
     def after_removal(self) -> None:
         self.record.remove_map()
 
-    def _norms_at_start(self) -> list[WeightNorm]:
-        inside = [block for _, block in blocks.walk(self.block)]
-        return [block for block in inside if isinstance(block, WeightNorm) and block.is_at_start()]
-
     def _start_again(self, weight: ManifoldParameter) -> None:
-        """Have each WeightNorm that is still untrained take its lengths from the weight as it is now."""
-        norms = self._norms_at_start()
-        self._follows_weight = bool(norms)
-        if not norms or not weight.has_data:
+        """Unless the maps have been trained, have each WeightNorm take its lengths from the weight again."""
+        if self._start is None or not weight.has_data:
+            return
+        if not self._start.maps_are_untrained():
+            self._start = None
             return
         with contextlib.ExitStack() as hooks:
-            for norm in norms:
+            for norm in norms_in(self.block):
                 hook = norm.register_forward_pre_hook(lambda norm, inputs: norm.start_from(*inputs))
                 hooks.callback(hook.detach)
             self._run_outside_pass(weight)
+        self._start.note_values(weight)
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle outlives the context that disabled the map.
-        return {**vars(self), "is_disabled": False, "_started_at": None}
+        return {**vars(self), "is_disabled": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -206,7 +204,7 @@ class WeightMap:
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightMap:
         """A copy computes what the original does now, so that `freeze` leaves out a disabled map."""
         duplicate = memo[id(self)] = object.__new__(WeightMap)
-        vars(duplicate).update(copy.deepcopy(vars(self), memo), _started_at=None)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
         return duplicate
 
     def __repr__(self) -> str:

@@ -180,9 +180,9 @@ class Rotation(ReadyMadeMap):
 class WeightNorm(ReadyMadeMap):
     """Each row's direction times a learned length, which starts as its own (Salimans and Kingma, 2016).
 
-    `length` has shape ``(outputs,)``. Until it is trained, it follows a weight that is loaded or assigned.
-    A weight with a row of zeros is refused, since that row could never grow. One that becomes zero later
-    reads as zero.
+    `length` has shape ``(outputs,)``. Until training begins, it follows a weight that is loaded or assigned.
+    A weight with a row of zeros is refused, since that row has no direction. One that becomes zero later
+    reads as zero, and can grow again.
 
     Examples
     --------
@@ -214,7 +214,9 @@ class WeightNorm(ReadyMadeMap):
 
     def start_from(self, weight: NDArray) -> None:
         """Take the lengths that the rows have, so that the map leaves `weight` as it is."""
-        self._start = np.linalg.norm(weight.asnumpy().astype(np.float64), axis=1).astype(weight.dtype)
+        norms = np.linalg.norm(weight.asnumpy().astype(np.float64), axis=1)
+        # With a length of zero too, a row of zeros would get no gradient.
+        self._start = np.where(norms < SHORTEST_ROW, 1, norms).astype(weight.dtype)
         self.length.set_data(in_current_mode(from_numpy(self._start)))
 
     def is_at_start(self) -> bool:

@@ -49,11 +49,13 @@ class Contents(NamedTuple):
 
     arrays: dict[str, np.ndarray]
     maps: list[SavedMap] | None
+    # The paths of the running statistics that are still those of the base.
+    unmoved: tuple[str, ...] = ()
 
 
 def write(path: Any, contents: Contents) -> None:
     maps = None if contents.maps is None else [saved._asdict() for saved in contents.maps]
-    description = json.dumps({"version": FORMAT_VERSION, "maps": maps})
+    description = json.dumps({"version": FORMAT_VERSION, "maps": maps, "unmoved": contents.unmoved})
     write_files({path: serialize(contents.arrays, {METADATA_KEY: description})})
 
 
@@ -76,7 +78,7 @@ def read(path: Any) -> Contents:
             f"{path} is a safetensors file, but adapter.save did not write it. "
             "For an adapter of PEFT's, give load_adapter the folder"
         )
-    return Contents(arrays, _saved_maps(path, metadata[METADATA_KEY]))
+    return _described(path, arrays, metadata[METADATA_KEY])
 
 
 def deserialize(path: Any, content: bytes) -> dict[str, np.ndarray]:
@@ -98,7 +100,7 @@ def deserialize(path: Any, content: bytes) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _saved_maps(path: Any, text: str) -> list[SavedMap] | None:
+def _described(path: Any, arrays: dict[str, np.ndarray], text: str) -> Contents:
     damaged = ValueError(f"{path} is damaged: its description of the maps cannot be read")
     try:
         description = json.loads(text)
@@ -109,14 +111,15 @@ def _saved_maps(path: Any, text: str) -> list[SavedMap] | None:
         raise ValueError(f"{path} is in format {version}, which needs a later release of gluon_cdopt")
     try:
         if description["maps"] is None:
-            return None
+            return Contents(arrays, maps=None)
         maps = [SavedMap(**fields) for fields in description["maps"]]
+        unmoved = tuple(description["unmoved"])
     except (TypeError, KeyError):
         raise damaged from None
     for saved in maps:
         if [type(field) for field in saved] != [str, int, str, dict]:
             raise damaged
-    return maps
+    return Contents(arrays, maps, unmoved)
 
 
 def _mxnet_arrays(path: Any, content: bytes) -> dict[str, np.ndarray]:

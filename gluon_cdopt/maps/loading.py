@@ -92,6 +92,7 @@ def load_adapter(net: Block, path: Any, rename: Rename | None = None) -> Adapter
     contexts = _contexts(net)
     for param, values in whole.items():
         store(param, values, None if is_initialized(param) else contexts)
+    record.note_loaded(net, contents)
     for weight_map, (weight, _) in maps.items():
         weight_map.move_to(weight)
     attach_all(net, maps)

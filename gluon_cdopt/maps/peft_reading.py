@@ -100,6 +100,9 @@ def _arrays_by_module(folder: Path) -> dict[str, dict[str, np.ndarray]]:
         )
     grouped: dict[str, dict[str, np.ndarray]] = {}
     for key, values in files.deserialize(path, path.read_bytes()).items():
+        # With bias="all", PEFT also writes the bias of a module in `modules_to_save` under these two names.
+        if re.search(r"\.(original_module|modules_to_save)\.", key):
+            continue
         # PEFT wraps a module that it adapts, and keeps the module itself in the wrapper as "base_layer".
         parts = re.fullmatch(r"(.*?)(?:\.base_layer)?\.(lora_[AB]\.\w+|[^.]+)", key.removeprefix(KEY_PREFIX))
         if parts is None or not key.startswith(KEY_PREFIX):

@@ -13,6 +13,7 @@ from mxnet.gluon.nn.basic_layers import _BatchNorm
 from .._gluon import blocks, graphs
 from .._gluon.parameter import ManifoldParameter, raw_array
 from . import paths
+from .files import Contents
 
 
 def is_statistic(location: paths.Location) -> bool:
@@ -34,7 +35,7 @@ class Record:
         self.map_count = map_count
         # The statistics that could move while the maps were trained, in blocks around the adapted network.
         self.trained_beside: set[str] = set()
-        # The statistics as they were when the maps were attached.
+        # The base's statistics, as they were when the maps were attached. None stands for unknown values.
         self.digests: dict[str, bytes | None] = {}
         self._held_gammas: list[Parameter] = []
         self._known_networks: weakref.WeakSet[Block] = weakref.WeakSet()
@@ -46,6 +47,14 @@ class Record:
         for _, layer in blocks.walk(net):
             if isinstance(layer, _BatchNorm) and is_frozen(layer):
                 self.hold(layer)
+
+    def note_loaded(self, net: Block, contents: Contents) -> None:
+        """A file has replaced the statistics of `net`, which may have moved before the maps were attached."""
+        first_paths = paths.first_paths(net)
+        for param in of_network(net):
+            path = first_paths[param]
+            if path in contents.arrays:
+                self.digests[param.name] = _digest(param) if path in contents.unmoved else None
 
     def hold(self, layer: _BatchNorm) -> None:
         if not isinstance(layer._kwargs, HeldOptions):

@@ -566,3 +566,12 @@ def test_copies_that_were_written_apart_are_saved_as_one_feasible_weight(tmp_pat
         data[:] = row
     layer.save_parameters(str(tmp_path / "layer"))
     assert_close(mx.nd.load(str(tmp_path / "layer"))["weight"], [[0.5**0.5] * 2])
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_a_copy_of_an_unfinished_weight_can_be_finished_in_place(kind, tmp_path):
+    net = stiefel()
+    net[0].weight.data()[:] = 0
+    layer = COPIES[kind](net, tmp_path)
+    layer.weight.data()[:] += 2 * mx.nd.eye(4)
+    assert_close(gc.effective_weight(layer.weight), np.eye(4))

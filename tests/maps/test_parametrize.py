@@ -325,3 +325,48 @@ def test_a_float16_base_is_refused_with_the_remedy(kind):
     with pytest.raises(ValueError, match="float16"):
         layer.cast("float16")
     assert layer(normal(2, 6)).dtype == np.float32
+
+
+def rewritten(net):
+    net[0].weight.set_data(net[0].weight.data().copy())
+    return net
+
+
+@pytest.mark.parametrize("in_one_map", [False, True])
+@pytest.mark.parametrize(
+    "then", [gc.freeze, copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net)), rewritten]
+)
+def test_fixed_lengths_stay_fixed_once_another_map_has_trained(then, in_one_map):
+    net, x = ready(sequential(nn.Dense(6, in_units=8))), normal(9, 8)
+    net.collect_params().setattr("grad_req", "null")
+    for weight_map in [low_rank_then_norm()] if in_one_map else [maps.LowRank(2), maps.WeightNorm()]:
+        gc.parametrize(net, "0.weight", weight_map)
+    adapt(net, net.collect_params(r".*\.[uv]$"), x, steps=20)
+    expected = numpy(net(x))
+    assert_close(then(net)(x), expected)
+
+
+def test_lengths_that_start_again_under_disabled_see_the_earlier_maps():
+    layer, x, W = ready(nn.Dense(3, in_units=8, use_bias=False)), normal(9, 8), normal(3, 8)
+    scale = gc.parametrize(layer, "weight", maps.Scale(5))
+    gc.parametrize(layer, "weight", maps.WeightNorm())
+    with scale.disabled():
+        layer.weight.set_data(W)
+    assert_close(layer(x), 5 * numpy(x) @ numpy(W).T)
+
+
+def test_a_recorded_pass_alone_does_not_count_as_training(hybrid):
+    layer, x, W = ready(nn.Dense(3, in_units=8, use_bias=False), hybrid), normal(9, 8), normal(3, 8)
+    gc.parametrize(layer, "weight", maps.WeightNorm())
+    with mx.autograd.record():
+        layer(x)
+    layer.weight.set_data(W)
+    assert_close(layer(x), numpy(x) @ numpy(W).T)
+
+
+def test_a_row_that_is_zeroed_before_training_grows_again():
+    layer, x = ready(nn.Dense(3, in_units=8, use_bias=False)), normal(9, 8)
+    gc.parametrize(layer, "weight", maps.WeightNorm())
+    layer.weight.data()[0] = 0
+    adapt(layer, layer.collect_params(), x, steps=20)
+    assert np.linalg.norm(numpy(gc.effective_weight(layer.weight))[0]) > 0.1

@@ -167,3 +167,15 @@ def test_what_peft_cannot_express_is_refused_and_nothing_is_written(layers, mapp
     with pytest.raises(ValueError, match=cause):
         adapter.save_peft(tmp_path / "folder")
     assert not (tmp_path / "folder").exists()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_statistics_that_moved_are_still_saved_after_a_reload_onto_the_same_network(is_frozen, tmp_path):
+    net, other, x = network(), network(), normal(8, 6) + 1
+    adapter = gc.parametrize(net, "0.weight", maps.LowRank(2))
+    adapt(net, adapter, x)
+    adapter.save(tmp_path / "task")
+    gc.unparametrize(net, "0.weight", merge=False)
+    gc.load_adapter(freeze_all(net) if is_frozen else net, tmp_path / "task").save_peft(tmp_path / "folder")
+    gc.load_adapter(other, tmp_path / "folder")
+    assert_close(other(x), net(x))

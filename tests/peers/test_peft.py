@@ -129,6 +129,7 @@ HONOURED = {
     "bias all": {"bias": "all"},
     "bias lora_only": {"bias": "lora_only"},
     "modules_to_save": {"modules_to_save": ["classifier", "norm"]},
+    "bias all, and modules_to_save": {"bias": "all", "modules_to_save": ["classifier", "norm"]},
     "a container to save": {"modules_to_save": ["trunk"], "target_modules": ["proj"]},
     "an embedding to save": {"modules_to_save": ["embed"], "target_modules": ["proj"]},
     "a regular expression": {"target_modules": r"trunk\.(line|image)", "exclude_modules": ["line"]},

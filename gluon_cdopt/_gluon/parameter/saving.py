@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import mxnet as mx
@@ -46,18 +45,24 @@ class Saving(Writing):
         state.update(_grad=None, _trainer=None, _var=None, _changed_at=0)
         if self.has_data:
             with turns.holding(self):
-                with contextlib.suppress(InfeasibleWeightError):  # An unusable weight is copied as it lies.
+                try:
                     upkeep.use(self)
+                except InfeasibleWeightError:  # An unusable weight is copied as it lies.
+                    state["is_unfinished"] = self.upkeep.refusal is None
                 state["_data"] = self._mean_of_copies().asnumpy()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         patches.install()
-        self.__dict__.update(_in_current_format(state))
+        state = _in_current_format(state)
+        # The user wrote values with no projection. Unlike a far checkpoint, they can be mended in place.
+        is_unfinished = state.pop("is_unfinished", False)
+        self.__dict__.update(state)
         self._start_caches()
         if self.has_data:
             self._init_impl(from_numpy(state["_data"], ctx=mx.cpu()), self._ctx_list)
-            upkeep.judge_loaded(self)
+            if not is_unfinished:
+                upkeep.judge_loaded(self)
 
 
 def _require_numbers(param: Parameter, values: NDArray, allow_infinity: bool) -> None:
