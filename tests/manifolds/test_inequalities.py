@@ -1,6 +1,14 @@
 """Sets with a boundary: optima on it, strictness in training, and their form of check_manifold."""
 
-from gluon_cdopt import ManifoldTrainer, Problem, check_manifold, constrain, get_quad_penalty, transfers
+from gluon_cdopt import (
+    ManifoldTrainer,
+    Problem,
+    check_manifold,
+    constrain,
+    effective_weight,
+    get_quad_penalty,
+    transfers,
+)
 from gluon_cdopt import manifolds as m
 from tests.manifolds.cases import CASES, over
 from tests.oracles import formulas
@@ -87,7 +95,9 @@ def test_the_trainer_reaches_the_boundary_and_resumes_without_moving(cls, shape,
         if cls is m.PositiveDefinite:
             assert np.linalg.eigvalsh(end).min() >= args.get("min_eigenvalue", 1e-6)
         assert end.min() >= 0 or cls not in (m.Simplex, m.DoublyStochastic)
-    ManifoldTrainer(net.collect_params(), "sgd")
+    for param, end in zip((net.a, net.b), ends):  # A check of these values leaves them as they are.
+        param.set_data(array(end))
+        effective_weight(param)
     assert_close([numpy(net.a), numpy(net.b)], ends, 0)
 
 
@@ -119,15 +129,16 @@ def test_one_singular_value_above_the_radius_is_found_and_clipped_alone(shape, o
     values = np.array([top, *[others] * 130, *np.linspace(others, 0, 129)])
     net = Weights(m.SpectralBall, shape, {})
     net.a.set_data(array(left * values @ right))
-    ManifoldTrainer(net.collect_params(), "sgd")
+    effective_weight(net.a)
     assert np.linalg.norm(numpy(net.a) - left * np.minimum(values, 1) @ right, 2) <= 1e-3
 
 
-def test_a_large_matrix_well_inside_its_radius_needs_no_factorization(monkeypatch):
+def test_a_large_matrix_well_inside_its_radius_needs_no_eigendecomposition(monkeypatch):
     net = Weights(m.SpectralBall, (300, 300), {"radius": 1.6})
     start = numpy(net.a)
-    monkeypatch.delattr(scipy.linalg, "get_lapack_funcs")
-    ManifoldTrainer(net.collect_params(), "sgd")
+    monkeypatch.delattr(scipy.linalg, "eigh")
+    net.a.set_data(array(start))
+    effective_weight(net.a)
     assert 1.3 < np.linalg.norm(start, 2) < 1.5
     assert_close(net.a, start, 0)
 

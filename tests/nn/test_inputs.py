@@ -92,7 +92,7 @@ def test_a_layer_of_unknown_width_takes_it_from_a_checkpoint(case, hybrid, tmp_p
     sized, inputs = ready(case.build()), case.inputs()
     nudge(sized.weight, 0.01)
     sized.save_parameters(str(tmp_path / "layer"))
-    layer = case.cls(**INFERRING[case.cls], manifold_class=Stiefel)
+    layer = case.cls(**INFERRING[case.cls], manifold_class=Stiefel, restore=False)
     layer.load_parameters(str(tmp_path / "layer"))
     layer.hybridize(hybrid)
     assert_close(layer(*inputs), sized(*inputs))
