@@ -96,7 +96,7 @@ def test_the_trainer_reaches_the_boundary_and_resumes_without_moving(cls, shape,
             assert np.linalg.eigvalsh(end).min() >= args.get("min_eigenvalue", 1e-6)
         assert end.min() >= 0 or cls not in (m.Simplex, m.DoublyStochastic)
     for param, end in zip((net.a, net.b), ends):  # A check of these values leaves them as they are.
-        param.set_data(array(end))
+        param.set_data(array(end, dtype))
         effective_weight(param)
     assert_close([numpy(net.a), numpy(net.b)], ends, 0)
 
