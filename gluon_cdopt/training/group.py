@@ -35,6 +35,8 @@ class Group:
     def __init__(self, params: list[Parameter]) -> None:
         self.params = params
         self.is_sparse = has_sparse_gradient(params[0])
+        self.is_float32 = np.dtype(params[0].dtype) == np.float32
+        self.entries = math.prod(params[0].shape or ())  # Of each parameter.
         self._views: dict[str, list[View]] = {}
 
     def load(self, context: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,9 +18,10 @@ from .group import Group, stacked
 
 # These treat every entry by itself, and keep nothing between calls but their states and counts.
 ENTRYWISE = (stock.SGD, stock.NAG, stock.Adam, stock.Adamax, stock.RMSProp, stock.AdaGrad, stock.AdaDelta)
-# Gluon's SGD uses an operator that takes several weights at once. From this size, it takes up to twice as
-# long as the operator for one weight.
-MIN_ENTRIES_FOR_OWN_SGD = 2**16
+# SGD has an operator for one weight, and one for several. From this size, the second takes up to twice as
+# long. Below it, starting an operator costs more, so a call takes as many weights as MXNet allows.
+MIN_ENTRIES_FOR_OWN_CALL = 2**16
+MAX_WEIGHTS_IN_CALL = 60
 
 
 class StackingUpdater(stock.Updater):
@@ -71,12 +71,13 @@ class StackingUpdater(stock.Updater):
         last_stacked_states = self._stacked_states
         self._stacked_states = {}
         is_sgd = type(self.optimizer) is stock.SGD
+        by_sgd = []
         one_by_one = []
         for group in groups:
             indices = tuple(map(self.indices.__getitem__, group.params))
             states = list(map(self.state_of, group.params))
-            if len(indices) == 1 and is_sgd and _suits_own_sgd(group):
-                self._update_by_sgd(indices[0], group, states[0])
+            if len(indices) == 1 and is_sgd and not group.is_sparse and group.is_float32:
+                by_sgd.append(group)
             elif len(indices) == 1:
                 one_by_one.append((indices[0], group.gradient, group.weight))
             elif self._can_update_together(indices):
@@ -87,6 +88,7 @@ class StackingUpdater(stock.Updater):
                 self._update_stack(group, indices)
             else:
                 one_by_one += zip(indices, group.gradient, group.weight)
+        self._update_by_sgd(by_sgd)
         if one_by_one:
             one_by_one.sort(key=operator.itemgetter(0))  # Nadam's result depends on the order.
             order, gradients, weights = map(list, zip(*one_by_one))
@@ -109,22 +111,40 @@ class StackingUpdater(stock.Updater):
         self.optimizer.update_multi_precision(indices[0], group.weight, group.gradient, state)
         self.optimizer._update_count(indices[1:])
 
-    def _update_by_sgd(self, index: int, group: Group, momentum: NDArray | None) -> None:
+    def _update_by_sgd(self, groups: list[Group]) -> None:
+        """What Gluon's SGD does to these single, dense weights, with the quickest operator for each."""
+        small = []
+        for group in groups:
+            if group.entries >= MIN_ENTRIES_FOR_OWN_CALL:
+                self._call_sgd([group])
+            else:
+                small.append(group)
+        for start in range(0, len(small), MAX_WEIGHTS_IN_CALL):
+            self._call_sgd(small[start : start + MAX_WEIGHTS_IN_CALL])
+
+    def _call_sgd(self, groups: list[Group]) -> None:
         optimizer = self.optimizer
-        optimizer._update_count(index)
-        options = {
-            "lr": optimizer._get_lr(index),
-            "wd": optimizer._get_wd(index),
-            "rescale_grad": optimizer.rescale_grad,
-            "clip_gradient": optimizer.clip_gradient or -1,
-            "out": group.weight,
-        }
-        if optimizer.momentum > 0:
-            mx.nd.sgd_mom_update(
-                group.weight, group.gradient, momentum, momentum=optimizer.momentum, **options
-            )
+        indices = [self.indices[group.params[0]] for group in groups]
+        optimizer._update_count(indices)
+        rates = optimizer._get_lrs(indices)
+        decays = optimizer._get_wds(indices)
+        has_momentum = optimizer.momentum > 0
+        arrays = []
+        for index, group in zip(indices, groups):
+            arrays += [group.weight, group.gradient]
+            if has_momentum:
+                arrays.append(self.states[index])
+        options = {"rescale_grad": optimizer.rescale_grad, "out": [group.weight for group in groups]}
+        if optimizer.clip_gradient:
+            options["clip_gradient"] = optimizer.clip_gradient
+        if has_momentum:
+            options["momentum"] = optimizer.momentum
+        if len(groups) == 1:
+            update = mx.nd.sgd_mom_update if has_momentum else mx.nd.sgd_update
+            update(*arrays, lr=rates[0], wd=decays[0], **options)
         else:
-            mx.nd.sgd_update(group.weight, group.gradient, **options)
+            update = mx.nd.multi_sgd_mom_update if has_momentum else mx.nd.multi_sgd_update
+            update(*arrays, lrs=rates, wds=decays, num_weights=len(groups), **options)
 
     def _guard_adamax(self, states: list[Any]) -> None:
         """Adamax divides by the largest gradient so far, which gives NaN where there has been none."""
@@ -175,11 +195,6 @@ class StackingUpdater(stock.Updater):
         for array, initial in zip(arrays, arrays_in(initial_state)):
             values = np.where(where, initial.asnumpy(), array.asnumpy())
             from_numpy(values, array.dtype, array.context).tostype(array.stype).copyto(array)
-
-
-def _suits_own_sgd(group: Group) -> bool:
-    is_large = math.prod(group.params[0].shape) >= MIN_ENTRIES_FOR_OWN_SGD
-    return is_large and not group.is_sparse and group.weight.dtype != np.float16
 
 
 def arrays_in(state: Any) -> Iterator[NDArray]:

@@ -85,9 +85,13 @@ def test_other_precisions(optimizer, dtype):
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
-def test_a_large_weight_takes_the_stock_sgd_step(momentum, mode, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("MIN_ENTRIES_FOR_OWN_CALL", 0), ("MAX_WEIGHTS_IN_CALL", 3), ("MAX_WEIGHTS_IN_CALL", 60)],
+)
+def test_weights_alone_and_together_take_the_stock_sgd_step(momentum, name, value, mode, monkeypatch):
     monkeypatch.setattr(group, "MAX_ENTRIES_TO_STACK", 0)
-    monkeypatch.setattr(updater, "MIN_ENTRIES_FOR_OWN_SGD", 0)
+    monkeypatch.setattr(updater, name, value)
     stock_calls = count_calls(monkeypatch, mx.optimizer.SGD, "update_multi_precision")
     ours = take_steps(*start(ManifoldTrainer, "sgd", {"momentum": momentum}), range(6))
     assert not stock_calls
@@ -101,3 +105,14 @@ def test_a_stack_takes_one_call_of_the_optimizer(mode, monkeypatch):
     stacked = take_steps(params, trainer, range(1, 4))
     assert len(calls) == 3
     assert_close(stacked, take_steps(*start(Trainer, "adam", {}), range(4)), 1e-6)
+
+
+def test_more_weights_than_one_sgd_operator_takes():
+    params = [mx.gluon.Parameter(f"p{size}", shape=(size,), init=mx.init.One()) for size in range(1, 130)]
+    for param in params:
+        param.initialize()
+    with mx.autograd.record():
+        loss = sum(param.data().sum() for param in params)
+    loss.backward()
+    ManifoldTrainer(params, "sgd", {"learning_rate": 0.25, "momentum": 0.9}).step(1)
+    assert all((param.data().asnumpy() == 0.75).all() for param in params)
