@@ -309,3 +309,15 @@ def test_an_operator_with_unknown_shapes_is_named(path):
     mx.npx.set_np()
     with pytest.raises(ValueError, match="_npi_hstack.*cannot infer"):
         exported(nn.HybridLambda(lambda F, x: F.np.hstack([x, x])), path, normal(2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("index", "index_dtype"), [(2**32 + 1, "int64"), (1e20, "float32"), (np.nan, "float32")]
+)
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Embedding(5, 2), lambda: nn.HybridLambda(lambda F, x: F.one_hot(x, 5))]
+)
+def test_an_index_that_overflows_in_mxnet_is_refused(make, index, index_dtype, path):
+    session = exported(ready(make()), path, array([[1, 2]], index_dtype))
+    with pytest.raises(InvalidArgument, match="invalid input.*32 bits"):
+        run(session, array([[index]], index_dtype))

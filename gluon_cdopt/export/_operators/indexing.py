@@ -88,15 +88,22 @@ def _roll(builder: Builder, node: Node, x: Tensor) -> Tensor:
     return x
 
 
+def _as_integers(builder: Builder, indices: Tensor) -> Tensor:
+    """`indices` without their fractions. MXNet casts them to 32 bits, in which a larger one overflows."""
+    if indices.dtype == np.int32:
+        return indices.astype(np.int64)
+    exact = indices.astype(np.float64)
+    fits = (exact >= -(2**31)) & (exact < 2**31)
+    return builder.require(indices.astype(np.int64), fits, "an index must fit in 32 bits")
+
+
 def _valid_indices(builder: Builder, indices: Tensor, length: Tensor, mode: str) -> Tensor:
     """Integers below `length`. MXNet clips or wraps an index out of range, where ONNX wraps or raises."""
     length = builder.reshape(length, [])
     if mode == "raise":
         is_valid = (indices >= 0) & (indices <= (length - 1).astype(indices.dtype))
         return builder.require(indices.astype(np.int64), is_valid, "an index is out of range")
-    if indices.dtype.kind == "f":  # Casting a huge number to an integer is undefined.
-        indices = builder.add("Clip", indices.astype(np.float64), -FAR, FAR)
-    indices = indices.astype(np.int64)
+    indices = _as_integers(builder, indices)
     if mode == "clip":
         return builder.add("Clip", indices, 0, length - 1)
     return builder.add("Mod", indices, length)
@@ -146,7 +153,7 @@ def _gather_nd(builder: Builder, node: Node, x: Tensor, indices: Tensor) -> Tens
 def _one_hot(builder: Builder, node: Node, indices: Tensor) -> Tensor:
     # ONNX's OneHot wraps a negative index, for which MXNet gives a row that is all off.
     classes = builder.constant(np.arange(node.option("depth")))
-    is_on = builder.unsqueeze(indices.astype(np.int64), [-1]).equals(classes)
+    is_on = builder.unsqueeze(_as_integers(builder, indices), [-1]).equals(classes)
     on_value = builder.constant(node.option("on_value", 1), node.outputs[0].dtype)
     return builder.where(is_on, on_value, node.option("off_value", 0))
 
