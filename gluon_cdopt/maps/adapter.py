@@ -112,8 +112,8 @@ class Adapter(ParameterDict):
                 weight_map.catch_up(weight)
         to_save = self._paths_to_save()
         arrays = {path: _saved_values(path, param) for param, path in to_save.items()}
-        moved = set(self._moved_statistics())
-        unmoved = tuple(to_save[param] for param in statistics.of_network(self._net) if param not in moved)
+        records = self._records()
+        unmoved = tuple(path for param, path in to_save.items() if statistics.is_unmoved(param, records))
         files.write(filename, files.Contents(arrays, self._described_maps(), unmoved))
 
     def load(self, filename: Any, ctx: Any = None) -> None:
@@ -175,7 +175,9 @@ class Adapter(ParameterDict):
         of_maps = self._parameters_of_maps()
         running = statistics.of_network(self._net)
         added = [param for param in self.values() if param not in of_maps and param not in running]
-        peft_writing.write(folder, self._net, set(self._maps), [*added, *self._moved_statistics()], rename)
+        records = self._records()
+        moved = [param for param in running if not statistics.is_unmoved(param, records)]
+        peft_writing.write(folder, self._net, set(self._maps), [*added, *moved], rename)
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
@@ -199,10 +201,6 @@ class Adapter(ParameterDict):
 
     def _records(self) -> set[statistics.Record]:
         return {weight_map.record for weight_map in self._maps}
-
-    def _moved_statistics(self) -> list[Parameter]:
-        records = self._records()
-        return [param for param in statistics.of_network(self._net) if statistics.has_moved(param, records)]
 
     def _parameters_of_maps(self) -> set[Parameter]:
         return {param for weight_map in self._maps for param in weight_map.parameters.values()}

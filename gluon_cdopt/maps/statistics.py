@@ -110,10 +110,10 @@ class HeldOptions(UserDict):
         return self.has_maps() and all(param.is_frozen() for param in self.trainable)
 
 
-def has_moved(statistic: Parameter, records: set[Record]) -> bool:
-    """Whether it differs from what any of `records` saw at its start. If none saw it, it may have moved."""
-    at_start = {record.digests[statistic.name] for record in records if statistic.name in record.digests}
-    return at_start != {_digest(statistic)}
+def is_unmoved(param: Parameter, records: set[Record]) -> bool:
+    """Whether it is a statistic that some of `records` saw at their start, and all with its present value."""
+    at_start = {record.digests[param.name] for record in records if param.name in record.digests}
+    return bool(at_start) and at_start == {_digest(param)}
 
 
 def is_frozen(layer: _BatchNorm) -> bool:
