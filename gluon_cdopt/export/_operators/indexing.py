@@ -7,7 +7,7 @@ import numpy as np
 from .._builder import Builder, Tensor
 from .._graph import Node, varies
 from .registry import converts
-from .reshaping import as_list, with_legacy_rank
+from .reshaping import as_list, require_length, with_legacy_rank
 
 # A slice's bound that lies past the end of any axis.
 FAR = 2**62
@@ -51,10 +51,7 @@ def _slice_axis(builder: Builder, node: Node, x: Tensor) -> Tensor:
     begin = node.option("begin", 0)
     end = node.option("end")
     # ONNX would shorten a slice that does not fit, where this operator raises.
-    shortest = max(abs(begin), abs(end or 0))
-    if shortest > 1 and varies(node.inputs[0].axes[axis]):
-        fits = builder.length(x, axis) >= shortest
-        x = builder.require(x, fits, f"{node.name} needs a length of {shortest}")
+    x = require_length(builder, node, x, axis, max(abs(begin), abs(end or 0)))
     part = builder.add("Slice", x, [begin], [FAR if end is None else end], [axis])
     return _require_not_empty(builder, node, part)
 

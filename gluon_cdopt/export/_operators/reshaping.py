@@ -24,6 +24,14 @@ def as_list(option: int | tuple[int, ...]) -> list[int]:
     return [option] if isinstance(option, int) else list(option)
 
 
+def require_length(builder: Builder, node: Node, x: Tensor, axis: int, shortest: int) -> Tensor:
+    """`x`, the first input of `node`, in a file that refuses it if `axis` is free and too short."""
+    if shortest <= 1 or not varies(node.inputs[0].axes[axis]):
+        return x
+    fits = builder.length(x, axis) >= shortest
+    return builder.require(x, fits, f"{node.name} needs a length of {shortest}")
+
+
 def _lengths(builder: Builder, x: Tensor, rank: int) -> list[Tensor]:
     shape = builder.add("Shape", x)
     return [builder.add("Gather", shape, [axis]) for axis in range(rank)]
@@ -225,12 +233,11 @@ def _sections(builder: Builder, node: Node, x: Tensor, axis: int) -> list[Tensor
     count = len(node.outputs)
     length = builder.length(x, axis)
     left_over = builder.add("Mod", length, count)
-    if varies(node.inputs[0].axes[axis]):
-        if node.op == "SliceChannel":
-            rule = f"{node.name} needs a length that splits into {count} equal parts"
-            x = builder.require(x, left_over.equals(0), rule)
-        else:
-            x = builder.require(x, length >= count, f"{node.name} needs a length of {count}")
+    if node.op != "SliceChannel":
+        x = require_length(builder, node, x, axis, count)
+    elif varies(node.inputs[0].axes[axis]):
+        rule = f"{node.name} needs a length that splits into {count} equal parts"
+        x = builder.require(x, left_over.equals(0), rule)
     is_longer = builder.constant(np.arange(count)) < left_over
     # Without sizes, ONNX Runtime takes two splits of one array for the same, whatever their counts.
     sizes = length / count + is_longer.astype(np.int64)
@@ -243,10 +250,9 @@ def _pad(builder: Builder, node: Node, x: Tensor) -> Tensor:
     if mode not in ("constant", "edge", "reflect") or node.option("reflect_type", "even") != "even":
         raise NotImplementedError("only constant, edge and reflect padding convert")
     before, after = np.reshape(node.option("pad_width"), (-1, 2)).T.tolist()
-    for axis, width in enumerate(map(max, before, after)):
-        if mode == "reflect" and width and varies(node.inputs[0].axes[axis]):
-            fits = builder.length(x, axis) > width
-            x = builder.require(x, fits, f"{node.name} needs a length of {width + 1}")
+    if mode == "reflect":
+        for axis, width in enumerate(map(max, before, after)):
+            x = require_length(builder, node, x, axis, width + 1)
     filling = node.option("constant_value", node.option("constant_values", 0))
     padded = builder.add("Pad", x, before + after, filling, mode=mode)
     # ONNX Runtime merges a Pad of zeros into a MaxPool that follows, which then ignores those zeros.
