@@ -150,15 +150,17 @@ class Oblique(UnitBlocks, GeodesicManifold):
 
     def _logmap(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = broadcast(_directions(x), _directions(y))
-        chord = row_norms(y - x)
-        opposite_chord = row_squares(y + x).sqrt()
+        difference = y - x
+        total = y + x
+        chord = row_norms(difference)
+        opposite_chord = row_squares(total).sqrt()
         # The chords are perpendicular. If rounding alone gives one its direction, the result is NaN: 0 / 0.
-        skew = row_sums((y - x) * (y + x)).abs()
+        skew = row_sums(difference * total).abs()
         has_direction = stop_gradient(skew < MAX_SKEW * opposite_chord)
         ratio = chord / opposite_chord * (has_direction / has_direction)
         half_angles = ratio.arctan()
         # The angle, times the unit vector (y - cos(angle) x) / sin(angle) as the chords give it.
-        return scaled(y - x, half_angles / ratio) + scaled(y + x, half_angles * ratio)
+        return scaled(difference, half_angles / ratio) + scaled(total, half_angles * ratio)
 
 
 def _directions(X: Tensor) -> Tensor:
